@@ -1,0 +1,3 @@
+from pyg_hetero_ext.experiments.cli import main
+
+main()

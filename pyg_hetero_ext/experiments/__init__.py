@@ -1,0 +1,7 @@
+"""Data sets, reference models and the training loop behind ``python -m pyg_hetero_ext``."""
+
+from pyg_hetero_ext.experiments.datasets import Task, load_task
+from pyg_hetero_ext.experiments.recipes import Recipe, make_recipe
+from pyg_hetero_ext.experiments.training import Result, train
+
+__all__ = ["Recipe", "Result", "Task", "load_task", "make_recipe", "train"]

@@ -1,0 +1,130 @@
+"""Reference models. Each takes a ``HeteroData`` and returns the target nodes' logits."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn import Module, ModuleList
+from torch_geometric.data import HeteroData
+from torch_geometric.nn import GATConv, Linear, SAGEConv
+
+from pyg_hetero_ext.experiments.datasets import ENTITY_EDGES, Task
+from pyg_hetero_ext.nn import HeteroRGCNConv, NodeEncoder, RGCNConv, layer_targets
+
+
+class RGCN(Module):
+    """A ``NodeEncoder``, then R-GCN layers with ReLU and dropout, then a linear head."""
+
+    def __init__(
+        self,
+        task: Task,
+        channels: int = 64,
+        num_layers: int = 3,
+        dropout: float = 0.5,
+        **options: Any,
+    ) -> None:
+        super().__init__()
+        metadata = task.data.metadata()
+        self.target, self.dropout = task.target, dropout
+        self.encoder = NodeEncoder(task.data, channels)
+        self.convs = ModuleList(
+            HeteroRGCNConv(channels, channels, metadata, targets=targets, **options)
+            for targets in layer_targets(metadata, task.target, num_layers)
+        )
+        self.head = Linear(channels, task.num_classes)
+
+    def forward(self, data: HeteroData) -> Tensor:
+        x = self.encoder(data.x_dict, data.collect("n_id", allow_empty=True) or None)
+        edges, weights = data.edge_index_dict, data.collect("edge_weight", allow_empty=True)
+        for conv in self.convs:
+            x = {kind: h.relu() for kind, h in conv(x, edges, weights).items()}
+        return self.head(F.dropout(x[self.target], self.dropout, self.training))
+
+
+class EntityRGCN(Module):
+    """The R-GCN paper's entity classifier: two layers on nodes without features."""
+
+    def __init__(self, task: Task, channels: int = 16, **options: Any) -> None:
+        super().__init__()
+        relations = int(task.data[ENTITY_EDGES].edge_type.max()) + 1
+        self.first = RGCNConv(task.data.num_nodes, channels, relations, **options)
+        self.head = RGCNConv(channels, task.num_classes, relations, **options)
+
+    def forward(self, data: HeteroData) -> Tensor:
+        edges = (data[ENTITY_EDGES].edge_index, data[ENTITY_EDGES].edge_type)
+        return self.head(self.first(None, *edges).relu(), *edges)
+
+
+class HAN(Module):
+    """One HAN layer and a linear head; ``dropout`` applies to the features before each."""
+
+    def __init__(self, task: Task, conv: Any, dropout: float = 0.0) -> None:
+        super().__init__()
+        self.target, self.dropout = task.target, dropout
+        self.conv, self.head = conv, Linear(conv.out_channels, task.num_classes)
+
+    def forward(self, data: HeteroData) -> Tensor:
+        x = {kind: F.dropout(x, self.dropout, self.training) for kind, x in data.x_dict.items()}
+        z = self.conv(x, data.edge_index_dict)[self.target]
+        return self.head(F.dropout(z, self.dropout, self.training))
+
+    @torch.no_grad()
+    def semantic_weights(self, data: HeteroData) -> dict[Any, float]:
+        """Each edge type's weight, in evaluation mode."""
+        self.eval()
+        edges = data.edge_index_dict
+        _, weights = self.conv(data.x_dict, edges, return_semantic_attention_weights=True)
+        return dict(zip([k for k in edges if k[2] == self.target], weights[self.target].tolist()))
+
+
+class GAT(Module):
+    """The homogeneous model of the usual ``to_hetero`` tutorial."""
+
+    def __init__(self, num_classes: int) -> None:
+        super().__init__()
+        self.conv = GATConv((-1, -1), 64, add_self_loops=False)
+        self.head = Linear(64, num_classes)
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        return self.head(self.conv(x, edge_index).relu())
+
+
+class SAGE(Module):
+    """A homogeneous two-layer GraphSAGE."""
+
+    def __init__(self, num_classes: int) -> None:
+        super().__init__()
+        self.conv1, self.conv2 = SAGEConv((-1, -1), 64), SAGEConv((-1, -1), 64)
+        self.head = Linear(64, num_classes)
+
+    def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
+        x = self.conv1(x, edge_index).relu()
+        return self.head(self.conv2(x, edge_index).relu())
+
+
+class Converted(Module):
+    """``GAT`` or ``SAGE`` after ``convert``, which is some ``to_hetero``."""
+
+    def __init__(
+        self, task: Task, model: Module, convert: Callable[..., Module], **options: Any
+    ) -> None:
+        super().__init__()
+        self.target, self.model = task.target, convert(model, task.data.metadata(), **options)
+
+    @property
+    def head(self) -> Module:
+        return self.model.get_submodule(f"head.{self.target}")
+
+    def forward(self, data: HeteroData) -> Tensor:
+        return self.model(data.x_dict, data.edge_index_dict)[self.target]
+
+
+@torch.no_grad()
+def embed(model: Any, data: HeteroData) -> Tensor:
+    """What a reference model's head reads: the target nodes' learned representations."""
+    seen: list[Tensor] = []
+    with model.head.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0])):
+        model.eval()(data)
+    return seen[0]

@@ -1,0 +1,87 @@
+"""Figures of a run. They need the ``plot`` extra."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from sklearn.manifold import TSNE
+from torch import Tensor
+
+from pyg_hetero_ext.experiments.datasets import Task
+from pyg_hetero_ext.experiments.models import HAN, embed
+from pyg_hetero_ext.experiments.training import Result
+
+
+def _literal(text: object) -> str:
+    """Keeps Matplotlib from reading a name as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def _figure(panels: int, width: float = 4.6, height: float = 3.6) -> tuple[Figure, list[Axes]]:
+    figure = Figure(figsize=(width * panels, height), layout="constrained")
+    axes = list(figure.subplots(1, panels, squeeze=False)[0])
+    for panel in axes:
+        panel.spines[["top", "right"]].set_visible(False)
+    return figure, axes
+
+
+def plot_curves(histories: Mapping[str, Mapping[str, Sequence[float]]]) -> Figure:
+    """Training loss and validation accuracy by epoch, for each named ``Result.history``."""
+    labels = {"loss": "training loss", "val_accuracy": "validation accuracy"}
+    keys = [key for key in labels if all(key in history for history in histories.values())]
+    figure, axes = _figure(len(keys))
+    for panel, key in zip(axes, keys):
+        lines = [panel.plot(range(1, len(h[key]) + 1), h[key])[0] for h in histories.values()]
+        panel.set(xlabel="epoch", ylabel=labels[key])
+        panel.legend(lines, map(_literal, histories), frameon=False)
+    return figure
+
+
+def plot_embeddings(
+    embeddings: Mapping[str, Tensor],
+    labels: Tensor,
+    class_names: Sequence[str] | None = None,
+    max_points: int = 3000,
+) -> Figure:
+    """A t-SNE map of each named [nodes, width] tensor, coloured by label."""
+    figure, axes = _figure(len(embeddings), height=4.4)
+    shown = torch.randperm(labels.numel(), generator=torch.Generator().manual_seed(0))[:max_points]
+    labels = labels.cpu()[shown]
+    classes = labels.unique().tolist()
+    for panel, (name, z) in zip(axes, embeddings.items()):
+        tsne = TSNE(perplexity=min(30, shown.numel() / 3), random_state=0)
+        points = tsne.fit_transform(z.detach().float().cpu()[shown].numpy())
+        dots = [panel.scatter(*points[(labels == c).numpy()].T, s=5, linewidths=0) for c in classes]
+        panel.set_title(f"{_literal(name)} (t-SNE)")
+        panel.set_axis_off()
+    names = [_literal(class_names[c]) if class_names else f"class {c}" for c in classes]
+    figure.legend(dots, names, loc="outside lower center", ncols=4, markerscale=3, frameon=False)
+    return figure
+
+
+def plot_semantic_weights(weights: Mapping[Any, Tensor | float]) -> Figure:
+    """A bar for each edge type's semantic weight."""
+    figure, (panel,) = _figure(1, width=6, height=0.9 + 0.4 * len(weights))
+    names = [_literal(kind if isinstance(kind, str) else " → ".join(kind)) for kind in weights]
+    values = [torch.as_tensor(weight).float().mean().item() for weight in weights.values()]
+    panel.bar_label(panel.barh(range(len(names)), values, tick_label=names), fmt="%.2f", padding=3)
+    panel.set(xlabel="semantic weight", xlim=(0, 1.1))
+    panel.invert_yaxis()
+    return figure
+
+
+def save_plots(folder: Path, name: str, result: Result, task: Task) -> None:
+    model = result.model.cpu()
+    nodes = task.data[task.target]
+    z = embed(model, task.data)[nodes.test_mask]
+    figures = {
+        "curves": plot_curves({name: result.history}),
+        "embeddings": plot_embeddings({f"{name} on {task.name}": z}, nodes.y[nodes.test_mask]),
+    }
+    if isinstance(model, HAN):
+        figures["semantic_weights"] = plot_semantic_weights(model.semantic_weights(task.data))
+    for stem, figure in figures.items():
+        figure.savefig(folder / f"{stem}.png", dpi=150)

@@ -1,0 +1,130 @@
+"""The sparse matrix that the kernels read."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyg_hetero_ext.kernels.memo import memoised
+
+INDEX_LIMIT = 2**31 - 1
+# torch sorts shorter CPU arrays by comparison, ten times slower than NumPy.
+_RADIX_SORT_FROM = 32768
+
+
+def stable_sort(key: Tensor, bound: int) -> tuple[Tensor, Tensor]:
+    """Sort integers in ``[0, bound)``; returns the sorted keys and their old positions."""
+    count = key.numel()
+    if key.is_cpu and count < _RADIX_SORT_FROM and bound < 2**48:
+        packed = torch.arange(count).add_(key.long(), alpha=_RADIX_SORT_FROM)
+        packed.numpy().sort()
+        return packed >> 15, packed & (_RADIX_SORT_FROM - 1)
+    return torch.sort(key.int() if bound <= INDEX_LIMIT else key, stable=True)
+
+
+def offsets(lengths: Tensor) -> Tensor:
+    """The int32 row pointer of rows with these lengths."""
+    ptr = torch.zeros(lengths.numel() + 1, dtype=torch.int32, device=lengths.device)
+    torch.cumsum(lengths, 0, dtype=torch.int32, out=ptr[1:])
+    return ptr
+
+
+def count_up(start: int, stop: int, like: Tensor) -> Tensor:
+    return torch.arange(start, stop, dtype=torch.int32, device=like.device)
+
+
+def take(values: Tensor | None, index: Tensor) -> Tensor | None:
+    return None if values is None else values.index_select(0, index)
+
+
+@dataclass(eq=False)
+class Csr:
+    """Compressed rows with int32 indices; columns may repeat and come in any order.
+
+    Entry ``k`` is worth ``value[k] * weight[edge[k]]``, where ``weight`` comes with each
+    product. A factor that is missing counts as one.
+    """
+
+    ptr: Tensor
+    col: Tensor
+    num_cols: int
+    value: Tensor | None = None
+    edge: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        self.num_rows = self.ptr.numel() - 1
+        self.num_entries = self.col.numel()
+        if self.num_entries > INDEX_LIMIT:
+            raise ValueError(
+                f"The graph needs {self.num_entries:,} sparse entries; the limit is {INDEX_LIMIT:,}"
+            )
+
+    @staticmethod
+    def from_entries(
+        row: Tensor,
+        col: Tensor,
+        shape: tuple[int, int],
+        value: Tensor | None = None,
+        edge: Tensor | None = None,
+    ) -> "Csr":
+        """Entries keep their order within a row, which fixes the order of every sum."""
+        row, order = stable_sort(row, shape[0])
+        ptr = torch._convert_indices_from_coo_to_csr(row, shape[0], out_int32=True)
+        col = col.int().index_select(0, order)
+        return Csr(ptr, col, shape[1], take(value, order), take(edge, order))
+
+    def lengths(self) -> Tensor:
+        return self.ptr.diff()
+
+    def rows(self) -> Tensor:
+        """The row of each entry."""
+        return torch.repeat_interleave(self.lengths(), output_size=self.num_entries)
+
+    @cached_property
+    def longest(self) -> int:
+        return int(self.lengths().max()) if self.num_entries else 0
+
+    @cached_property
+    def transposed(self) -> "Csr":
+        shape = (self.num_cols, self.num_rows)
+        return Csr.from_entries(self.col, self.rows(), shape, self.value, self.edge)
+
+    def select(self, rows: Tensor, lengths: Tensor | None = None) -> "Csr":
+        """The given rows, cut to ``lengths`` entries if that is given."""
+        if lengths is None:
+            lengths = self.lengths().index_select(0, rows)
+        total = int(lengths.sum())
+        ptr = offsets(lengths)
+        shift = self.ptr.index_select(0, rows) - ptr[:-1]
+        entry = shift.repeat_interleave(lengths, output_size=total) + count_up(0, total, ptr)
+        col = self.col.index_select(0, entry)
+        return Csr(ptr, col, self.num_cols, take(self.value, entry), take(self.edge, entry))
+
+    @memoised
+    def slice(self, start: int, stop: int) -> "Csr":
+        """Consecutive rows, sharing their entries with this matrix."""
+        first, last = int(self.ptr[start]), int(self.ptr[stop])
+        value, edge = (None if t is None else t[first:last] for t in (self.value, self.edge))
+        ptr = self.ptr[start : stop + 1] - first
+        return Csr(ptr, self.col[first:last], self.num_cols, value, edge)
+
+    @memoised
+    def pieces(self, limit: int) -> "Pieces":
+        """Cut rows to at most ``limit`` entries: long sums lose digits and stall a thread."""
+        counts = ((self.lengths() + (limit - 1)) // limit).clamp_(min=1)
+        first = offsets(counts)
+        owner = torch.repeat_interleave(counts)
+        piece = count_up(0, owner.numel(), owner)
+        rank = piece - first.index_select(0, owner)
+        ptr = torch.cat([self.ptr.index_select(0, owner) + rank * limit, self.ptr[-1:]])
+        return Pieces(replace(self, ptr=ptr), owner, Csr(first, piece, owner.numel()))
+
+
+class Pieces(NamedTuple):
+    """``merge @ matrix`` is the matrix that was cut; ``owner`` is each piece's row in it."""
+
+    matrix: Csr
+    owner: Tensor
+    merge: Csr

@@ -1,0 +1,78 @@
+"""Launching kernels with little work on the host, which is what bounds small graphs."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+
+class Config(NamedTuple):
+    """A kernel's compile-time arguments, in order, and its launch options."""
+
+    constants: tuple[Any, ...]
+    num_warps: int = 4
+    num_stages: int = 1
+
+
+class Kernel:
+    """A Triton kernel that takes pointers, then scalars, then compile-time constants.
+
+    Scalars, annotated ``tl.int32``, are not specialised on, so a graph of another size never causes
+    a recompilation.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        kinds = {n: p.annotation for n, p in inspect.signature(function).parameters.items()}
+        self.jitted = triton.jit(
+            function, do_not_specialize=[name for name, kind in kinds.items() if kind is tl.int32]
+        )
+        self.compiled: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(
+        self, programs: int, tensors: tuple[Tensor, ...], scalars: tuple[int, ...], config: Config
+    ) -> None:
+        if programs == 0:
+            return
+        addresses = [tensor.data_ptr() for tensor in tensors]
+        key = (
+            config,
+            tensors[0].device,
+            *[tensor.dtype for tensor in tensors],
+            *[address & 15 for address in addresses],
+        )
+        compiled = self.compiled.get(key)
+        if compiled is not None:
+            compiled[programs, 1, 1](*addresses, *scalars, *config.constants)
+            return
+        # Triton's own dispatch compiles, and returns the binary; its interpreter returns None.
+        self.compiled[key] = self.jitted[(programs,)](
+            *tensors,
+            *scalars,
+            *config.constants,
+            num_warps=config.num_warps,
+            num_stages=config.num_stages,
+        )
+
+
+def accumulator(dtype: torch.dtype) -> tl.dtype:
+    return tl.float64 if dtype == torch.float64 else tl.float32
+
+
+@functools.cache
+def unused(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Stands in for an optional array that the kernel will not read."""
+    return torch.empty(0, dtype=dtype, device=device)
+
+
+def power_of_two(size: int, low: int, high: int) -> int:
+    """The least power of two that holds ``size``, kept between ``low`` and ``high``."""
+    return min(max(1 << max(size - 1, 0).bit_length(), low), high)
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)

@@ -1,0 +1,33 @@
+"""Layers and converters. Names that PyG also has are drop-ins for PyG's."""
+
+from pyg_hetero_ext.nn.convert import HeteroModel, register_rule, to_hetero
+from pyg_hetero_ext.nn.gat_conv import GATConv
+from pyg_hetero_ext.nn.han_conv import AttentionWeights, HANConv
+from pyg_hetero_ext.nn.hetero_conv import HeteroConv
+from pyg_hetero_ext.nn.hetero_rgcn_conv import HeteroRGCNConv
+from pyg_hetero_ext.nn.node_encoder import NodeEncoder
+from pyg_hetero_ext.nn.rgcn_conv import FastRGCNConv, RGCNConv
+from pyg_hetero_ext.nn.semantic_attention import SemanticAttention
+from pyg_hetero_ext.nn.support.schema import layer_targets
+from pyg_hetero_ext.nn.terms.attention import AttentionTerm
+from pyg_hetero_ext.nn.terms.linear import LinearTerm
+from pyg_hetero_ext.plan.adjacency import Plan
+
+__all__ = [
+    "AttentionTerm",
+    "AttentionWeights",
+    "FastRGCNConv",
+    "GATConv",
+    "HANConv",
+    "HeteroConv",
+    "HeteroModel",
+    "HeteroRGCNConv",
+    "LinearTerm",
+    "NodeEncoder",
+    "Plan",
+    "RGCNConv",
+    "SemanticAttention",
+    "layer_targets",
+    "register_rule",
+    "to_hetero",
+]

@@ -1,0 +1,127 @@
+"""The converted model's modules: the original tree, with a dict of copies at each leaf."""
+
+import copy
+import warnings
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch.nn import Module, ModuleDict, ModuleList, Sequential
+from torch_geometric.nn import MessagePassing
+from torch_geometric.typing import Metadata
+
+from pyg_hetero_ext.nn.convert.program import NO_RELATION, WHOLE_GRAPH
+from pyg_hetero_ext.nn.convert.tracer import is_leaf
+from pyg_hetero_ext.nn.support.keys import TypeDict, joined, type_keys
+from pyg_hetero_ext.nn.support.lazy import is_lazy
+
+
+def _spell(kind: Any) -> str:
+    name = kind[0] if kind[1:2] == (NO_RELATION,) else joined(kind)
+    return name.translate(str.maketrans(" -:", "___"))
+
+
+def reset_trainable(module: Module) -> None:
+    """Re-initialises ``module``, except for its frozen parameters."""
+    if not hasattr(module, "reset_parameters"):
+        for child in module.children():
+            reset_trainable(child)
+        return
+    frozen = [p for p in module.parameters() if not p.requires_grad and not is_lazy(p)]
+    # A wholly frozen part also keeps its statistics.
+    for part in module.modules():
+        own = list(part.parameters())
+        if own and not any(p.requires_grad for p in own):
+            frozen += part.buffers(recurse=False)
+    values = [tensor.detach().clone() for tensor in frozen]
+    module.reset_parameters()  # type: ignore[operator]
+    with torch.no_grad():
+        for tensor, value in zip(frozen, values, strict=True):
+            tensor.copy_(value)
+
+
+def is_within(path: str, names: Collection[str]) -> bool:
+    return any(path == name or path.startswith(f"{name}.") for name in names)
+
+
+class Copier:
+    """Args:
+    types: for each leaf that ``forward`` calls, the types that an unpruned model copies it for.
+    kept: the same after pruning, with the paths of the attributes that are read; ``None`` if
+        nothing is pruned.
+    """
+
+    def __init__(
+        self,
+        metadata: Metadata,
+        types: Mapping[str, list[Any]],
+        kept: Mapping[str, list[Any]] | None,
+        shared: Collection[str],
+    ) -> None:
+        self.types, self.kept, self.shared = types, kept, shared
+        stand_ins = [(kind, NO_RELATION, kind) for kind in metadata[0]]
+        self.families = [[*metadata[0], WHOLE_GRAPH], metadata[1], stand_ins]
+        self.containers: list[str] = []
+        self.pruned: list[str] = []
+        self._keys: dict[tuple[bool, ...], dict[Any, str]] = {}
+
+    def fill(self, converted: Module, original: Module, path: str = "") -> Module:
+        self.containers.append(path)
+        converted.training = original.training
+        prefix = f"{path}." if path else ""
+        for name, parameter in original.named_parameters(recurse=False):
+            if self._is_used(prefix + name):
+                converted.register_parameter(name, copy.deepcopy(parameter))
+        for name, buffer in original.named_buffers(recurse=False):
+            persistent = name not in original._non_persistent_buffers_set
+            converted.register_buffer(name, buffer.clone(), persistent)
+        for name, child in original._modules.items():
+            converted._modules[name] = (
+                None if child is None else self._convert(child, prefix + name)
+            )
+        return converted
+
+    def _is_used(self, path: str) -> bool:
+        used = self.kept is None or any(
+            types and is_within(name, [path]) for name, types in self.kept.items()
+        )
+        if not used:
+            self.pruned.append(path)
+        return used
+
+    def _convert(self, module: Module, path: str) -> Module:
+        if not is_leaf(module):
+            is_list = isinstance(module, ModuleList | Sequential) and all(
+                map(str.isdigit, module._modules)
+            )
+            kind = (
+                ModuleList if is_list else ModuleDict if isinstance(module, ModuleDict) else Module
+            )
+            return self.fill(kind(), module, path)
+        types = self.types.get(path, [])
+        if types in ([], [WHOLE_GRAPH]) or is_within(path, self.shared):
+            return copy.deepcopy(module) if self._is_used(path) else Module()
+        keys = self._keys_for(types)
+        kept = types if self.kept is None else self.kept.get(path, [])
+        self.pruned += [f"{path}.{keys[kind]}" for kind in set(types).difference(kept)]
+        copies = {kind: copy.deepcopy(module) for kind in kept}
+        if len(types) > 1 and hasattr(module, "reset_parameters"):
+            for duplicate in copies.values():
+                reset_trainable(duplicate)
+        elif len(types) > 1 and any(parameter.requires_grad for parameter in module.parameters()):
+            warnings.warn(
+                f"The copies of {path!r} start out equal, as it has no reset_parameters method",
+                stacklevel=2,
+            )
+        if isinstance(module, MessagePassing) and getattr(module, "add_self_loops", False):
+            for kind, duplicate in copies.items():
+                duplicate.add_self_loops = kind[0] == kind[2]  # type: ignore[assignment]
+        return TypeDict(keys, copies)
+
+    def _keys_for(self, types: list[Any]) -> dict[Any, str]:
+        present = set(types)
+        used = tuple(not present.isdisjoint(family) for family in self.families)
+        if used not in self._keys:
+            kinds = [kind for family, use in zip(self.families, used) if use for kind in family]
+            self._keys[used] = type_keys(kinds, _spell)
+        return self._keys[used]

@@ -1,0 +1,174 @@
+"""Records a model's ``forward`` with ``torch.fx``, stopping at the modules that get copied."""
+
+import inspect
+import math
+import threading
+import traceback
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+import torch_geometric
+from torch import fx
+from torch.nn import Module, ModuleDict, ModuleList, Sequential
+from torch_geometric.nn import (
+    Aggregation,
+    MessagePassing,
+    global_add_pool,
+    global_max_pool,
+    global_mean_pool,
+)
+from torch_geometric.utils import trim_to_layer
+from torch_geometric.utils._trim_to_layer import TrimToLayer, trim_adj, trim_feat
+
+POOLS = (global_add_pool, global_max_pool, global_mean_pool)
+INPUT = "<input>"  # marks an argument whose value comes with each call
+_OPAQUE_FUNCTIONS = (
+    *POOLS,
+    *filter(inspect.isfunction, vars(torch_geometric.utils).values()),
+)
+_LIBRARIES = [
+    Path(p).parent for p in (torch.__file__, torch_geometric.__file__, Path(__file__).parents[1])
+]
+_tracing = threading.RLock()  # fx patches torch.nn.Module while it traces.
+
+
+def is_leaf(module: Module) -> bool:
+    """Whether ``module`` is copied whole, rather than traced through."""
+    if isinstance(module, Sequential | ModuleList | ModuleDict):
+        return False
+    has_conv = any(isinstance(inner, MessagePassing) for inner in module.modules())
+    return isinstance(module, MessagePassing) or not has_conv
+
+
+class Pooling(Module):
+    """Takes an ``Aggregation``'s place in the traced copy: its ``__call__`` inspects its input."""
+
+
+def hide_aggregations(module: Module) -> None:
+    for name, child in module.named_children():
+        if isinstance(child, Aggregation):
+            setattr(module, name, Pooling())
+        elif not is_leaf(child):
+            hide_aggregations(child)
+
+
+def _trim_edges(edges: Any, layer: int, nodes_per_hop: Any, edges_per_hop: list[int]) -> Any:
+    ends = nodes_per_hop if isinstance(nodes_per_hop, tuple) else (nodes_per_hop, nodes_per_hop)
+    return trim_adj(edges, layer, *ends, edges_per_hop)
+
+
+class _Trimmed(tuple):
+    node = SimpleNamespace(meta={})  # fx makes a note on what a wrapped function returns.
+
+
+class _Tracer(fx.Tracer):
+    proxy_buffer_attributes = True
+
+    def __init__(self) -> None:
+        super().__init__(autowrap_modules=(math,), autowrap_functions=_OPAQUE_FUNCTIONS)
+        self._autowrap_search += [
+            torch_geometric.nn,
+            torch_geometric.nn.pool,
+            torch_geometric.utils,
+        ]
+        self.thread = threading.get_ident()
+
+    def is_leaf_module(self, m: Module, module_qualified_name: str) -> bool:
+        return is_leaf(m)
+
+    def call_module(self, m: Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if threading.get_ident() != self.thread:
+            return forward(*args, **kwargs)
+        if isinstance(m, TrimToLayer):
+            return self._trim(*args, **kwargs)
+        return super().call_module(m, forward, args, kwargs)
+
+    def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
+        if threading.get_ident() != self.thread:
+            return attr_val
+        return super().getattr(attr, attr_val, parameter_proxy_cache)
+
+    def create_proxy(
+        self, kind: str, target: Any, args: Any, kwargs: Any, *rest: Any, **more: Any
+    ) -> Any:  # type: ignore[override]
+        if kind == "call_function" and inspect.unwrap(target) is inspect.unwrap(trim_to_layer):
+            return self._trim(*args, **kwargs)
+        return super().create_proxy(kind, target, args, kwargs, *rest, **more)
+
+    def _trim(
+        self,
+        layer: int,
+        num_sampled_nodes_per_hop: Any,
+        num_sampled_edges_per_hop: Any,
+        x: Any,
+        edge_index: Any,
+        edge_attr: Any = None,
+    ) -> _Trimmed:
+        """Three steps, since the results lie at different levels."""
+        nodes, edges = num_sampled_nodes_per_hop, num_sampled_edges_per_hop
+        if nodes is None and edges is None:
+            return _Trimmed((x, edge_index, edge_attr))
+        if nodes is None or edges is None:
+            raise ValueError("trimming needs the numbers of both nodes and edges per hop")
+
+        def record(function: Callable[..., Any], *args: Any) -> Any:
+            return (
+                None if args[0] is None else self.create_proxy("call_function", function, args, {})
+            )
+
+        return _Trimmed(
+            (
+                record(trim_feat, x, layer, nodes),
+                record(_trim_edges, edge_index, layer, nodes, edges),
+                record(trim_feat, edge_attr, layer, edges),
+            )
+        )
+
+
+class Root(Module):
+    """Calls the instance's own ``forward``: PyG's ``Sequential`` overwrites its class's."""
+
+    def __init__(self, model: Module, call: Callable[[], Any]) -> None:
+        super().__init__()
+        self.model, self.call = model, call
+
+    def forward(self) -> Any:
+        return self.call()
+
+
+def trace(
+    model: Module, arguments: Mapping[str, Any], modes: Mapping[str, bool]
+) -> tuple[fx.Graph, Root]:
+    """Traces ``model(**arguments)``, with ``modes`` as the training flags of its containers."""
+    tracer = _Tracer()
+
+    def call() -> Any:
+        return model.forward(
+            **{
+                name: tracer.create_proxy("placeholder", name, (), {}) if value is INPUT else value
+                for name, value in arguments.items()
+            }
+        )
+
+    root = Root(model, call)
+    with _tracing:
+        for path, training in modes.items():
+            model.get_submodule(path).train(training)
+        try:
+            return tracer.trace(root), root
+        except Exception as error:
+            raise ValueError(
+                f"to_hetero cannot trace {type(model).__name__}{_users_line(error)}: {error}\n"
+                "Code that branches on or loops over a tensor must move into a sub-module "
+                "without convolutions, or into a function marked with torch.fx.wrap."
+            ) from error
+
+
+def _users_line(error: Exception) -> str:
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not any(Path(frame.filename).is_relative_to(library) for library in _LIBRARIES):
+            return f" at {frame.filename}, line {frame.lineno}, `{frame.line}`"
+    return ""

@@ -1,0 +1,144 @@
+"""A convolution of the user's choice for each edge type."""
+
+import warnings
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch_geometric.nn.module_dict import ModuleDict
+from torch_geometric.typing import EdgeType, NodeType
+from torch_geometric.utils.hetero import check_add_self_loops
+
+from pyg_hetero_ext.nn.convert.relations import RelationCall, convolve, describe
+from pyg_hetero_ext.nn.support.keys import type_keys
+from pyg_hetero_ext.plan.adjacency import plan_each
+
+_AGGRS = (
+    "sum",
+    "mean",
+    "min",
+    "max",
+    "cat",
+    "prod",
+    "amax",
+    "amin",
+    "median",
+    "logsumexp",
+    "std",
+    "var",
+    None,
+)
+
+
+class _Convs(ModuleDict):
+    """PyG's dict and keys, except that no two edge types share a key."""
+
+    def __init__(self, convs: Mapping[EdgeType, Module]) -> None:
+        super().__init__()
+        self.key_of = type_keys(convs, ModuleDict.to_internal_key)
+        for kind, conv in convs.items():
+            self[kind] = conv
+
+    def to_internal_key(self, key: Any) -> str:
+        return self.key_of.get(key) or ModuleDict.to_internal_key(key)
+
+    def keys(self) -> list[Any]:
+        types = {key: kind for kind, key in self.key_of.items()}
+        return [types.get(key) or ModuleDict.to_external_key(key) for key in self._modules]
+
+    def items(self) -> list[tuple[Any, Any]]:
+        return list(zip(self.keys(), self._modules.values(), strict=True))
+
+
+class HeteroConv(Module):
+    """Runs one layer per edge type and merges what reaches each node type; a drop-in for PyG's.
+
+    Layers that have a rule run together on the fused operators; the others run one by one.
+
+    Args:
+        convs: a bipartite layer for each edge type.
+        aggr: ``"sum"``, ``"mean"``, ``"min"``, ``"max"``, ``"cat"``, or ``None`` to stack the
+            outputs along axis 1.
+    """
+
+    def __init__(self, convs: Mapping[EdgeType, Module], aggr: str | None = "sum") -> None:
+        super().__init__()
+        if aggr not in _AGGRS:
+            raise ValueError(f"aggr must be one of {_AGGRS}, got {aggr!r}")
+        for kind, conv in convs.items():
+            if not isinstance(kind, tuple) or len(kind) != 3:
+                raise ValueError(f"convs: {kind!r} is not (source, relation, destination)")
+            check_add_self_loops(conv, [kind])
+        unreached = {kind[0] for kind in convs} - {kind[2] for kind in convs}
+        if unreached:
+            warnings.warn(
+                f"No edge type leads to {sorted(unreached)}, so the output will lack them",
+                stacklevel=2,
+            )
+        self.convs, self.aggr = _Convs(convs), aggr
+        self._batching: dict[EdgeType, str] = {}
+
+    def reset_parameters(self) -> None:
+        for conv in self.convs.values():
+            conv.reset_parameters()
+
+    plan = staticmethod(plan_each)
+
+    def batching_report(self) -> str:
+        """Which edge types the last call batched, and why not the others."""
+        return describe(self._batching) or "The layer has not been called."
+
+    def forward(
+        self, *args_dict: Mapping[Any, Any], **kwargs_dict: Mapping[Any, Any]
+    ) -> dict[NodeType, Tensor]:
+        """Takes each argument of the layers as a dict keyed by node type or by edge type.
+
+        Keywords end in ``_dict``. An edge type that no argument mentions is skipped.
+        """
+        for name in kwargs_dict:
+            if not name.endswith("_dict"):
+                raise ValueError(f"The keywords of HeteroConv must end in '_dict', got {name!r}")
+        calls, counts = [], {}
+        for kind, conv in self.convs.items():
+            if not any([kind in given for given in (*args_dict, *kwargs_dict.values())]):
+                continue
+            args = tuple([value for given in args_dict for value in _pick(given, kind)])
+            kwargs = {
+                name[:-5]: value
+                for name, given in kwargs_dict.items()
+                for value in _pick(given, kind)
+            }
+            calls.append(RelationCall(kind, conv, args, kwargs))
+            counts[kind[2]] = counts.get(kind[2], 0) + 1
+        outputs, how = convolve(calls, self.aggr in ("sum", "mean"))
+        if not torch.compiler.is_compiling():
+            self._batching = how
+        return {kind: self._merge(found, counts[kind]) for kind, found in outputs.items()}
+
+    def _merge(self, outputs: list[Tensor], count: int) -> Tensor:
+        if self.aggr is None:
+            return torch.stack(outputs, 1)
+        if count == 1:
+            return outputs[0]
+        if self.aggr in ("sum", "mean"):
+            total = sum(outputs[1:], outputs[0])
+            return total / count if self.aggr == "mean" else total
+        if self.aggr == "cat":
+            return torch.cat(outputs, -1)
+        merged = getattr(torch, self.aggr)(torch.stack(outputs), dim=0)
+        return merged if isinstance(merged, Tensor) else merged[0]
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}(num_relations={len(self.convs)})"
+
+
+def _pick(given: Mapping[Any, Any], kind: EdgeType) -> list[Any]:
+    """One edge type's value of an argument, in a list that is empty if there is none."""
+    src, _, dst = kind
+    if kind in given:
+        return [given[kind]]
+    if src not in given and dst not in given:
+        return []
+    return [given[src] if src == dst else (given.get(src), given.get(dst))]

@@ -1,0 +1,1 @@
+"""What the layers share: base classes, keys for types, lazy sizes."""

@@ -1,0 +1,125 @@
+"""The base of the convolutions: when to leave the fused path, and ``propagate`` for then."""
+
+from collections.abc import Callable, Mapping
+from inspect import Parameter
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch_geometric.nn import MessagePassing
+from torch_geometric.typing import EdgeType
+
+from pyg_hetero_ext.nn.support.keys import TypeDict, type_keys
+
+_STEPS = ("message", "aggregate", "update", "propagate", "edge_update", "edge_updater")
+
+
+def is_intercepted(conv: MessagePassing) -> bool:
+    """Whether a mask, a hook or a method set on the instance wants to see the messages."""
+    state = conv.__dict__
+    hooks = [
+        *conv._propagate_forward_pre_hooks.values(),
+        *conv._propagate_forward_hooks.values(),
+        *conv._message_forward_pre_hooks.values(),
+        *conv._message_forward_hooks.values(),
+        *conv._aggregate_forward_pre_hooks.values(),
+        *conv._aggregate_forward_hooks.values(),
+        *conv._message_and_aggregate_forward_pre_hooks.values(),
+        *conv._message_and_aggregate_forward_hooks.values(),
+        *conv._edge_update_forward_pre_hooks.values(),
+        *conv._edge_update_forward_hooks.values(),
+    ]
+    patched = "message" in state or "aggregate" in state or "update" in state
+    return bool(conv._explain) or len(hooks) > 0 or patched or "edge_update" in state
+
+
+class Routing(NamedTuple):
+    """What a layer needs of ``propagate`` whatever a subclass's methods ask for."""
+
+    scale: Tensor | None = None  # multiplies each edge's message
+    replace: Mapping[str, Any] = {}  # stands in for arguments that PyG collects
+
+
+class FusedConv(MessagePassing):
+    def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
+        """Keeps PyG from generating ``propagate``.
+
+        PyG caches that code by class name, so a redefined subclass would run its old self, and a
+        subclass built after its parent would ignore explainer masks.
+        """
+
+    def is_customised(self, stock: type) -> bool:
+        """Whether this layer differs from ``stock`` in a way that needs ``propagate``."""
+        own = type(self)
+        if own is not stock:
+            for name in _STEPS:
+                if getattr(own, name) is not getattr(stock, name):
+                    return True
+        return is_intercepted(self)
+
+    def propagate(
+        self, edge_index: Any, size: Any = None, routing: Routing | None = None, **kwargs: Any
+    ) -> Tensor:
+        """PyG's message, aggregate and update, with ``routing`` applied in between."""
+        if routing is None:
+            return super().propagate(edge_index, size, **kwargs)
+        for hook in self._propagate_forward_pre_hooks.values():
+            edge_index, size, kwargs = hook(self, (edge_index, size, kwargs)) or (
+                edge_index,
+                size,
+                kwargs,
+            )
+        size = self._check_input(edge_index, size)
+        collected = self._collect(self._user_args, edge_index, size, kwargs)
+        data = {name: value for name, value in collected.items() if value is not Parameter.empty}
+        data.update(routing.replace)
+
+        out = self._hooked_step("message", self.message, data)
+        if self._explain:
+            out = self.explain_message(
+                out, **self.inspector.collect_param_data("explain_message", data)
+            )
+        if routing.scale is not None:
+            out = out * routing.scale.to(out.dtype).view(-1, *[1] * (out.dim() - 1))
+        out = self._hooked_step("aggregate", self.aggregate, data, out)
+        out = self.update(out, **self.inspector.collect_param_data("update", data))
+        for hook in self._propagate_forward_hooks.values():
+            changed = hook(self, (edge_index, size, kwargs), out)
+            out = out if changed is None else changed
+        return out
+
+    def _hooked_step(
+        self, name: str, step: Callable[..., Tensor], data: dict[str, Any], *inputs: Tensor
+    ) -> Tensor:
+        arguments = self.inspector.collect_param_data(name, data)
+        for hook in getattr(self, f"_{name}_forward_pre_hooks").values():
+            changed = hook(self, (arguments,))
+            if changed is not None:
+                arguments = changed[0] if isinstance(changed, tuple) else changed
+        out = step(*inputs, **arguments)
+        for hook in getattr(self, f"_{name}_forward_hooks").values():
+            changed = hook(self, (arguments,), out)
+            out = out if changed is None else changed
+        return out
+
+
+class EdgeMasks(TypeDict):
+    """Receives an explainer's masks: PyG hands them only to dicts keyed by edge type."""
+
+    def __init__(self, edge_types: list[EdgeType]) -> None:
+        super().__init__(
+            type_keys(edge_types), {kind: FusedConv(node_dim=0) for kind in edge_types}
+        )
+
+    def is_active(self) -> bool:
+        return any([holder._explain for holder in self.values()])
+
+    def scale(self, edge_counts: Mapping[EdgeType, int], like: Tensor) -> Tensor | None:
+        """The masks of these edge types, end to end."""
+        if not self.is_active():
+            return None
+        masks = []
+        for edge_type, count in edge_counts.items():
+            holder, ones = self[edge_type], like.new_ones(count)
+            masks.append(holder.explain_message(ones, None) if holder._explain else ones)
+        return torch.cat(masks)

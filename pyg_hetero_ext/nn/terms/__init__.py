@@ -1,0 +1,1 @@
+"""Relations described as terms, and run on the fused operators in batches."""

@@ -1,0 +1,129 @@
+"""Relations that sum or average linear messages, many in one relational product."""
+
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyg_hetero_ext.nn.terms.totals import (
+    ALONE_FROM,
+    Job,
+    Totals,
+    concatenate,
+    edge_argument,
+    stack,
+)
+from pyg_hetero_ext.ops.precision import for_product
+from pyg_hetero_ext.ops.project import densify
+from pyg_hetero_ext.ops.relational import relational_product
+from pyg_hetero_ext.plan.features import Features
+from pyg_hetero_ext.plan.graph import NORMS, Graph, Options
+
+
+class LinearTerm(NamedTuple):
+    """``out_i = x_dst_i @ root + bias + sum over j -> i of c_ij * x_src_j @ weight``.
+
+    Args:
+        x_src: [sources, in].
+        x_dst: [destinations, any width].
+        edge_index: the adjacency, in any format that the layers take.
+        weight: [in, out], or [blocks, in / blocks, out / blocks].
+        norm: ``c_ij``: ``"sum"``, ``"mean"`` or ``"sym"``, as for ``RGCNConv``; or ``"gcn"``,
+            which takes the in-degree at both ends and no ``edge_weight``.
+        edge_weight: [edges]; multiplies ``c_ij``.
+        root: [width of ``x_dst``, out].
+        bias: [out].
+        self_loops: drops the given self-loops and appends one per node. ``edge_weight`` then
+            follows the new edge list.
+    """
+
+    x_src: Tensor
+    x_dst: Tensor
+    edge_index: Any
+    weight: Tensor
+    norm: str = "sum"
+    edge_weight: Tensor | None = None
+    root: Tensor | None = None
+    bias: Tensor | None = None
+    self_loops: bool = False
+
+
+class LinearBatch(NamedTuple):
+    """Several relations as one graph, with their sources and their outputs end to end."""
+
+    jobs: list[Job]
+    graph: Graph
+    x: Tensor
+    features: Features | None
+    weight: Tensor
+    edge_weight: Tensor | None
+
+
+def add_linear(
+    totals: Totals, jobs: list[Job], product: Callable[[LinearBatch], Tensor] | None = None
+) -> None:
+    """Runs the terms. A ``product`` replaces the fused one, and gets as few batches as can be."""
+    batches: dict[Hashable, list[Job]] = {}
+    for at, job in enumerate(jobs):
+        term = job.term
+        if term.norm not in NORMS:
+            raise ValueError(f"norm must be one of {NORMS}, got {term.norm!r}")
+        source = totals.number(term.x_src)
+        skips_zeros = product is None and totals.features(source) is not None
+        alone = product is None and _runs_alone(job)
+        key = (
+            at if alone else -1,
+            source if skips_zeros else -1,
+            term.norm,
+            term.edge_weight is None,
+        )
+        batches.setdefault((*key, *term.weight.shape), []).append(job)
+        totals.add_self(job.group, term.x_dst, term.root, term.bias)
+
+    for members in batches.values():
+        sizes = {job.group: job.size[1] for job in members}
+        batch = _join(totals, members, sizes, fused=product is None)
+        if product is None:
+            norm = members[0].term.norm
+            out = relational_product(
+                batch.graph, batch.x, batch.weight, norm, batch.edge_weight, batch.features
+            )
+        else:
+            out = product(batch)
+        # Copies, not views: an in-place edit of one output must not touch the others' history.
+        parts = torch.split_with_sizes_copy(out, list(sizes.values())) if len(sizes) > 1 else [out]
+        for group, part in zip(sizes, parts, strict=True):
+            totals.add(group, part)
+
+
+def _runs_alone(job: Job) -> bool:
+    edges = job.adjacency.num_edges
+    return job.term.x_src.is_cpu and edges >= ALONE_FROM and 2 * edges >= sum(job.size)
+
+
+def _starts(sizes: dict[Any, int]) -> tuple[dict[Any, int], int]:
+    starts, total = {}, 0
+    for key, size in sizes.items():
+        starts[key] = total
+        total = total + size
+    return starts, total
+
+
+def _join(totals: Totals, jobs: list[Job], sizes: dict[Hashable, int], fused: bool) -> LinearBatch:
+    sources = [totals.number(job.term.x_src) for job in jobs]
+    src_starts, num_src = _starts({at: totals.inputs[at].size(0) for at in sources})
+    dst_starts, num_dst = _starts(sizes)
+    graph = Graph(Options(num_src, num_dst, len(jobs)))
+    for source, job in zip(sources, jobs, strict=True):
+        placement = (src_starts[source], 1, dst_starts[job.group], 1)
+        graph.add(edge_argument(job.key), job.adjacency, job.size, placement, job.term.self_loops)
+    features = totals.features(sources[0]) if fused else None
+    if features is None:
+        x = concatenate([for_product(densify(totals.inputs[at])) for at in src_starts])
+    else:
+        x = features.x
+    weights = [job.term.edge_weight for job in jobs]
+    edge_weight = None if weights[0] is None else concatenate(weights)
+    weight = stack([job.term.weight for job in jobs])
+    return LinearBatch(jobs, graph, x, features, weight, edge_weight)

@@ -1,0 +1,51 @@
+"""``x @ weight`` that skips the zeros of ``x``."""
+
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from pyg_hetero_ext.ops.multilinear import Multilinear
+from pyg_hetero_ext.ops.operator import Call, Operands
+from pyg_hetero_ext.ops.precision import for_product
+from pyg_hetero_ext.plan.features import Features
+from pyg_hetero_ext.plan.graph import Graph, Options
+
+
+def densify(x: Tensor) -> Tensor:
+    return x if x.layout == torch.strided else x.to_dense()
+
+
+def project(
+    x: Tensor, features: Features | None, weight: Tensor, base: Tensor | None = None
+) -> Tensor:
+    """``x @ weight``, added in place to ``base`` if given; ``features`` is ``Features.of(x)``."""
+    weight = for_product(weight)
+    if features is None:
+        x = for_product(densify(x))
+        return torch.mm(x, weight) if base is None else base.addmm_(x, weight)
+    out = _product(Graph(Options()), x, weight, features=features)
+    return out if base is None else base.add_(out)
+
+
+def _partials(
+    backend: ModuleType, call: Call, x: Tensor, weight: Tensor, grad: Tensor | None
+) -> Operands:
+    assert call.features is not None
+    matrix = call.features.matrix(weight.dtype)
+    _, wants_weight, wants_out = call.flags
+    if matrix is None:
+        x = x.to(weight.dtype)
+        return None, x.t() @ grad if wants_weight else None, x @ weight if wants_out else None
+    return (
+        None,
+        backend.spmm(matrix.transposed, grad) if wants_weight else None,
+        backend.spmm(matrix, weight) if wants_out else None,
+    )
+
+
+def _allocate(_: Graph, x: Tensor, weight: Tensor) -> Tensor:
+    return weight.new_empty(x.size(0), weight.size(1))
+
+
+_product = Multilinear("project", _partials, _allocate)

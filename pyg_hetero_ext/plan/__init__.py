@@ -1,0 +1,1 @@
+"""From the caller's graph to validated index structures, and their cache."""

@@ -1,0 +1,6 @@
+"""PyG transforms."""
+
+from pyg_hetero_ext.transforms.metapaths import AddNamedMetaPaths
+from pyg_hetero_ext.transforms.relational_norm import RelationalNorm
+
+__all__ = ["AddNamedMetaPaths", "RelationalNorm"]

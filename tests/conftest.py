@@ -1,0 +1,80 @@
+import importlib
+import os
+import shutil
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+import torch_geometric
+from hypothesis import HealthCheck, settings
+
+from pyg_hetero_ext import kernels
+
+HAS_CUDA = torch.cuda.is_available()
+if not HAS_CUDA:
+    os.environ.setdefault("TRITON_INTERPRET", "1")
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+# With pyg-lib, PyG's RGCNConv departs from its documented formula.
+torch_geometric.backend.use_segment_matmul = False
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=40,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", "cuda"] if HAS_CUDA else ["cpu"])
+def device(request):
+    return torch.device(request.param)
+
+
+@pytest.fixture(params=["cpu", "cuda" if HAS_CUDA else "interpreter"])
+def kernel_device(request, monkeypatch):
+    """Each back end in turn, with fresh memory filled with NaN so that unwritten cells show."""
+    if request.param == "interpreter":
+        pytest.importorskip("triton")
+        triton_kernels = importlib.import_module("pyg_hetero_ext.kernels.triton_kernels")
+        monkeypatch.setattr(kernels, "backend", lambda _: triton_kernels)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*deterministic.*")
+        yield torch.device("cuda" if request.param == "cuda" else "cpu")
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=[torch.float64, torch.float32, torch.float16, torch.bfloat16], ids=str)
+def dtype(request):
+    interpreted = request.node.callspec.params.get("kernel_device") == "interpreter"
+    if interpreted and request.param == torch.bfloat16:
+        pytest.skip("Triton's interpreter has no working bfloat16")
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def data_root(tmp_path_factory):
+    """A writable copy of one data set from the folder that PYG_HETERO_DATA names."""
+
+    def copy(name):
+        if "PYG_HETERO_DATA" not in os.environ:
+            pytest.skip("set PYG_HETERO_DATA to test on real data")
+        root = tmp_path_factory.getbasetemp() / name
+        if not root.exists():
+            source = Path(os.environ["PYG_HETERO_DATA"], name)
+            shutil.copytree(source, root, copy_function=shutil.copyfile)
+            for folder in (root, *filter(Path.is_dir, root.rglob("*"))):
+                folder.chmod(0o755)
+        return str(root)
+
+    return copy
