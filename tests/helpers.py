@@ -93,6 +93,17 @@ def assert_same_model(ours, theirs, *args, dtype=torch.float64, device="cpu", **
     assert_close(*results, dtype)
 
 
+class Stack(torch.nn.Module):
+    """A convolution, then layers that act on each node."""
+
+    def __init__(self, conv, *rest):
+        super().__init__()
+        self.conv, self.rest = conv, torch.nn.Sequential(*rest)
+
+    def forward(self, x, edge_index):
+        return self.rest(self.conv(x, edge_index))
+
+
 def random_edges(num_src, num_dst, count):
     count = count if num_src and num_dst else 0
     return torch.stack([torch.randint(max(n, 1), (count,)) for n in (num_src, num_dst)])

@@ -36,6 +36,16 @@ def _paths(*chains: str) -> list[list[tuple[str, str]]]:
     return [list(zip(chain.split(), chain.split()[1:])) for chain in chains]
 
 
+METAPATHS = {
+    "movie": _paths("movie actor movie", "movie director movie"),
+    "author": _paths(
+        "author paper author",
+        "author paper conference paper author",
+        "author paper term paper author",
+    ),
+}
+
+
 def load_task(name: str, root: str | Path | None = None) -> Task:
     """``root`` is the PyG data set's root, ``data/<set>`` by default; PyG downloads into it."""
     if name not in DATASETS:
@@ -44,20 +54,14 @@ def load_task(name: str, root: str | Path | None = None) -> Task:
     if name in ("aifb", "mutag"):
         return Task(name, _as_entities(_read(datasets.Entities, folder, name)), "entity")
     if name == "imdb":
-        paths = _paths("movie actor movie", "movie director movie")
-        return Task(name, _read(datasets.IMDB, folder), "movie", paths)
+        return Task(name, _read(datasets.IMDB, folder), "movie", METAPATHS["movie"])
     if name == "dblp":
         data = _read(datasets.DBLP, folder)
     elif name == "synthetic":
         data = synthetic_dblp()
     else:  # The size of ogbn-mag: 2 million nodes and 21 million edges.
         data = synthetic_dblp(1_100_000, 750_000, 150_000, terms_per_paper=11, words=128)
-    paths = _paths(
-        "author paper author",
-        "author paper conference paper author",
-        "author paper term paper author",
-    )
-    return Task(name, data, "author", paths)
+    return Task(name, data, "author", METAPATHS["author"])
 
 
 def _read(dataset: Any, *args: str) -> Any:

@@ -121,7 +121,7 @@ class GATConv(FusedConv):
         for features in (x_src,) if x_dst is None else (x_src, x_dst):
             check_tensor("x", features)
             check_shape("x", features, "nodes", "features")
-        if self.is_customised(GATConv) or gat.why_not_fused(self, x_src, x_dst):
+        if self.is_customised(GATConv) or gat.why_not_fused(self):
             out, edges, alpha = self._propagate(x_src, x_dst, edge_index, edge_attr, size)
         else:
             explicit = bool(return_attention_weights)
@@ -187,8 +187,10 @@ class GATConv(FusedConv):
         # PyG's edge_updater ignores size, so a missing end needs a term of the right length.
         if terms[1] is None:
             terms = (terms[0], terms[0].new_zeros(counts[1], self.heads))
-        alpha = self.edge_updater(pairs, alpha=terms, edge_attr=edge_attr, size=counts)
-        out = self.propagate(pairs, x=(h_src, h_dst), alpha=alpha, size=counts)
+        alpha = self.edge_updater(
+            pairs, alpha=terms, edge_attr=edge_attr, size=self.oriented(counts)
+        )
+        out = self.propagate(pairs, x=(h_src, h_dst), alpha=alpha, size=self.oriented(counts))
         out = out.flatten(1) if self.concat else out.mean(1)
         if self.res is not None and x_dst is not None:
             out = out + apply_linear(self.res, "x", x_dst)

@@ -232,10 +232,6 @@ class HANConv(FusedConv):
     def _job(self, kind: EdgeType, hidden: dict[NodeType, Tensor], edges: Any) -> Job:
         src, dst, key = hidden[kind[0]], hidden[kind[2]], self._edge_keys[kind]
         vectors = (self.lin_src[key], self.lin_dst[key])
-        if self.flow == "target_to_source":
-            if src is not dst:
-                raise ValueError(f"flow='target_to_source' cannot serve the bipartite {kind!r}")
-            vectors = vectors[::-1]
         adjacency = read_adjacency(edge_argument(kind), edges, src.device, self.flow)
         dropout = self.dropout if self.training else 0.0
         term = AttentionTerm(
@@ -249,10 +245,8 @@ class HANConv(FusedConv):
             repeat_rows(block.jobs[0].term.x_dst, len(block.jobs)) for block in batch.destinations
         ]
         x_dst = torch.cat([x.view(-1, *batch.values.shape[1:]) for x in copies])
-        edge_index = slot_edges(batch.graph)[0][:2]
+        edge_index = self.oriented(slot_edges(batch.graph)[0][:2])
         x, alpha = (batch.values, x_dst), (batch.logits.src, batch.logits.dst)
-        if self.flow == "target_to_source":
-            edge_index, x, alpha = edge_index.flip(0), x[::-1], alpha[::-1]
         mask = self.masks.scale({job.key: job.adjacency.num_edges for job in batch.jobs}, x_dst)
         return self.propagate(edge_index, routing=Routing(mask), x=x, alpha=alpha)
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch_geometric.nn import Sequential
 from torch_geometric.typing import Metadata
 
 from pyg_hetero_ext.nn.convert.levels import read_steps
@@ -35,6 +36,8 @@ class Conversion:
         self.aggr, self.input_map = aggr, dict(input_map)
         parameters = inspect.signature(module.forward).parameters.values()
         named = [parameter for parameter in parameters if parameter.kind not in _VARIADIC]
+        if not named and isinstance(module, Sequential):  # Its forward may be the generic one.
+            named = list(module.signature.param_dict.values())
         self.names = [parameter.name for parameter in named]
         self.required = [p.name for p in named if p.default is inspect.Parameter.empty]
         self.optional = [p.name for p in named if p.default is None]

@@ -145,7 +145,7 @@ def _gat(
     if return_attention_weights is not None:
         return "attention weights are returned"
     x_src, x_dst = pair(x)
-    reason = _not_matrices(x) or why_not_fused(conv, x_src, x_dst)
+    reason = _not_matrices(x) or why_not_fused(conv)
     return reason or gat_term(conv, x_src, x_dst, edge_index, edge_attr, size)[0]
 
 

@@ -64,16 +64,24 @@ class _Trimmed(tuple):
     node = SimpleNamespace(meta={})  # fx makes a note on what a wrapped function returns.
 
 
+class _Namespace:
+    """Presents a function's globals to fx as if they were a module's."""
+
+    def __init__(self, names: dict[str, Any]) -> None:
+        self.__dict__ = names
+
+
 class _Tracer(fx.Tracer):
     proxy_buffer_attributes = True
 
-    def __init__(self) -> None:
+    def __init__(self, model: Module) -> None:
         super().__init__(autowrap_modules=(math,), autowrap_functions=_OPAQUE_FUNCTIONS)
         self._autowrap_search += [
             torch_geometric.nn,
             torch_geometric.nn.pool,
             torch_geometric.utils,
         ]
+        self._autowrap_search.append(_Namespace(inspect.unwrap(model.forward).__globals__))  # type: ignore[arg-type]
         self.thread = threading.get_ident()
 
     def is_leaf_module(self, m: Module, module_qualified_name: str) -> bool:
@@ -143,7 +151,7 @@ def trace(
     model: Module, arguments: Mapping[str, Any], modes: Mapping[str, bool]
 ) -> tuple[fx.Graph, Root]:
     """Traces ``model(**arguments)``, with ``modes`` as the training flags of its containers."""
-    tracer = _Tracer()
+    tracer = _Tracer(model)
 
     def call() -> Any:
         return model.forward(

@@ -48,6 +48,22 @@ class FusedConv(MessagePassing):
         subclass built after its parent would ignore explainer masks.
         """
 
+    def _collect(self, args: Any, edge_index: Any, size: Any, kwargs: dict[str, Any]) -> Any:
+        """As in PyG's generated code, a pair is (sources, destinations) under either flow."""
+        if self.flow == "target_to_source":
+            ends = {name[:-2] for name in args if name.endswith(("_i", "_j"))}
+            kwargs = {
+                name: value[::-1] if name in ends and isinstance(value, tuple | list) else value
+                for name, value in kwargs.items()
+            }
+        return super()._collect(args, edge_index, size, kwargs)
+
+    def oriented(self, ends: Any) -> Any:
+        """Sources and destinations, in the order in which this layer's flow lists them."""
+        if self.flow == "source_to_target":
+            return ends
+        return ends.flip(0) if isinstance(ends, Tensor) else ends[::-1]
+
     def is_customised(self, stock: type) -> bool:
         """Whether this layer differs from ``stock`` in a way that needs ``propagate``."""
         own = type(self)

@@ -17,11 +17,9 @@ from pyg_hetero_ext.plan.adjacency import Adjacency, Plan, read_adjacency
 from pyg_hetero_ext.plan.edges import check_ranges
 
 
-def why_not_fused(conv: Any, x_src: Tensor, x_dst: Tensor | None) -> str | None:
+def why_not_fused(conv: Any) -> str | None:
     if type(conv.aggr_module) is not SumAggregation:
         return f"aggr={conv.aggr!r}"
-    if conv.flow == "target_to_source" and x_dst is not x_src:
-        return "flow='target_to_source' on a bipartite graph"
     linears = (conv.lin, conv.lin_src, conv.lin_dst, conv.lin_edge, conv.res)
     return None if all([is_plain_linear(lin) for lin in linears]) else "a modified linear layer"
 
@@ -29,15 +27,11 @@ def why_not_fused(conv: Any, x_src: Tensor, x_dst: Tensor | None) -> str | None:
 def count_nodes(
     conv: Any, x_src: Tensor, x_dst: Tensor | None, adjacency: Adjacency, size: Any
 ) -> tuple[int, int]:
-    """The sizes of ``x[0]`` and ``x[1]``, even if the second is ``None``."""
-    stated = size[1] if size is not None else None
-    if x_dst is not None:
-        second = x_dst.size(0)
-    else:
-        recorded = adjacency.size[conv.flow == "source_to_target"]
-        second = next(n for n in (stated, recorded, x_src.size(0)) if n is not None)
-    counts = (x_src.size(0), second)
-    if size is not None and any(n is not None and n != count for n, count in zip(size, counts)):
+    """The numbers of sources and destinations, even if ``x_dst`` is ``None``."""
+    stated = (None, None) if size is None else size[:: 1 if conv.flow == "source_to_target" else -1]
+    known = (None if x_dst is None else x_dst.size(0), stated[1], adjacency.size[1], x_src.size(0))
+    counts = (x_src.size(0), [count for count in known if count is not None][0])  # noqa: RUF015
+    if any([given is not None and given != count for given, count in zip(stated, counts)]):
         raise ValueError(f"size is {tuple(size)}, but x has {counts} nodes")
     return counts
 
@@ -53,7 +47,7 @@ def explicit_edges(
     conv: Any, edge_index: Any, edge_attr: Tensor | None, counts: tuple[int, int]
 ) -> tuple[Any, Tensor | None]:
     """The edges with the layer's self-loops, in the caller's format, and their attributes."""
-    adjacency = read_adjacency("edge_index", edge_index)
+    adjacency = read_adjacency("edge_index", edge_index, flow=conv.flow)
     if not is_traced():
         src, dst = adjacency.endpoints()
         check_ranges(
@@ -75,9 +69,14 @@ def explicit_edges(
         )
     if isinstance(edge_index, SparseTensor):
         return edge_index.set_diag(), None
-    edge_index, given = utils.remove_self_loops(
-        edge_index if is_matrix else edge_index.long(), edge_attr
-    )
+    if is_matrix:
+        pairs, _ = utils.remove_self_loops(torch.stack(adjacency.endpoints()).long())
+        pairs, _ = utils.add_self_loops(pairs, num_nodes=min(counts))
+        size = counts[::-1]
+        return utils.to_torch_sparse_tensor(
+            pairs.flip(0), None, size, layout=edge_index.layout
+        ), None
+    edge_index, given = utils.remove_self_loops(edge_index.long(), edge_attr)
     edge_index, filled = utils.add_self_loops(
         edge_index, None if given is None else order_free(given), conv.fill_value, min(counts)
     )
@@ -113,15 +112,14 @@ def gat_term(
             weight = linear_weight(conv.lin_edge, "edge_attr", edge_attr)
             folded = (weight.unflatten(1, (conv.heads, -1)) * conv.att_edge).sum(2)
             edge_logit = torch.mm(edge_attr, folded)
-    weights, vectors = (weight_src, weight_dst), (conv.att_src, conv.att_dst)
-    if conv.flow == "target_to_source":
-        weights, vectors = weights[::-1], vectors[::-1]
     term = AttentionTerm(
         x_src,
         x_dst,
         adjacency,
-        *weights,
-        *vectors,
+        weight_src,
+        weight_dst,
+        conv.att_src,
+        conv.att_dst,
         negative_slope=conv.negative_slope,
         dropout=conv.dropout if conv.training else 0.0,
         edge_logit=edge_logit,

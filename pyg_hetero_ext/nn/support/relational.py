@@ -98,14 +98,11 @@ class RelationalConv(FusedConv):
     ) -> Tensor:
         """One ``propagate`` for all relations, into slots; then each slot meets its weight."""
         table, num_slots = slot_edges(graph)
-        edge_index, size = table[:2], (graph.options.num_src, graph.options.num_dst)
-        if self.flow == "target_to_source":
-            edge_index, size, x = edge_index.flip(0), size[::-1], x[::-1]
         scale = self._scale(graph, table[0], norm, edge_weight, routing.scale)
         slots = {"index": table[3], "dim_size": num_slots, "size_i": num_slots}
         rows = self.propagate(
-            edge_index,
-            size=size,
+            self.oriented(table[:2]),
+            size=self.oriented((graph.options.num_src, graph.options.num_dst)),
             routing=Routing(scale, {**routing.replace, **slots}),
             x=x[0] if x[0] is x[1] else x,
             edge_type=table[2],
@@ -121,8 +118,8 @@ class RelationalConv(FusedConv):
         if type(self.aggr_module) in _ZERO_WHEN_EMPTY or self.aggr_module is None:
             return relational_product(graph, rows, weight)
         # PyG also multiplies the aggregate of no neighbours, which is not always zero.
-        first = table.new_zeros(1)
-        empty = self.aggr_module(rows.new_zeros(1, width), first, dim_size=2, dim=0)[1]
+        first = table.new_zeros(2)
+        empty = self.aggr_module(rows.new_zeros(2, width), first, dim_size=2, dim=0)[1]
         summed = weight.sum(0).view(-1, *weight.shape[-2:])
         everywhere = (empty.view(summed.size(0), 1, -1) @ summed).flatten()
         return relational_product(graph, rows - empty, weight) + everywhere

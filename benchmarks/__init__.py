@@ -1,0 +1,1 @@
+"""Speed and memory against the peers; run `python -m benchmarks --help`."""

@@ -1,0 +1,172 @@
+"""What is measured on each device."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+from torch_geometric.typing import WITH_SEGMM
+
+from benchmarks import graphs, layers
+from benchmarks.steps import training_step
+
+# Title, graph, widths (none for no features), options and the target on the CPU.
+RGCN_ROWS = [
+    ("AIFB, 64 to 64", "AIFB", (64, 64), {}, 3.5),
+    ("MUTAG, 64 to 64, 30 bases", "MUTAG", (64, 64), {"num_bases": 30}, 20),
+    ("MUTAG, featureless to 16, 30 bases", "MUTAG", (0, 16), {"num_bases": 30}, 3),
+    ("WN18RR, 200 to 200, 2 bases", "WN18RR", (200, 200), {"num_bases": 2}, 9),
+    ("FB15k-237, 100 to 100", "FB15k-237", (100, 100), {}, 8),
+    ("FB15k-237, 500 to 500, 100 blocks", "FB15k-237", (500, 500), {"num_blocks": 100}, 25),
+]
+
+
+class Case(NamedTuple):
+    """``build(contender, device, dtype)`` makes a trial. The first contender is "ours"."""
+
+    group: str
+    title: str
+    build: Callable
+    contenders: list[str]
+    target: float | None = None
+    weigh: bool = False
+    work: Callable | None = None
+
+
+def _bind(function, *arguments):
+    return lambda contender, device, dtype: function(contender, *arguments, device, dtype)
+
+
+def _rgcn(cuda, group, title, load, widths, options=None, mode="train", target=None, skip=()):
+    options, names = options or {}, ["ours", "RGCNConv", "FastRGCNConv"]
+    if WITH_SEGMM and widths[0] and not options:  # PyG uses it for full weights only.
+        names.append("pyg-lib")
+    if cuda and group == "rgcn":
+        names += ["ours, Plan", "FastRGCNConv, compiled", *["grouped_mm"] * bool(widths[0])]
+    names = ["ours"] if group == "scaling" else [name for name in names if name not in skip]
+    work = partial(layers.rgcn_work, load, widths, options) if group == "rgcn" else None
+    build = _bind(layers.rgcn, load, widths, options, mode)
+    return Case(group, title, build, names, target, group in ("rgcn", "scaling"), work)
+
+
+def _segments(cuda, group, name, width):
+    load = partial(graphs.relation_sizes, name)
+    names = ["ours", "loop", *(["grouped_mm"] if cuda else ["pyg-lib"] * WITH_SEGMM)]
+    work = partial(layers.segments_work, load, width)
+    title = f"segment_matmul, {name}, width {width}"
+    return Case(group, title, _bind(layers.segments, load, width), names, work=work)
+
+
+def _step(title, name, target, tuned=False, load=graphs.dblp, extra=()):
+    build = _bind(training_step, load, name, tuned)
+    return Case("steps", title, build, ["ours", "PyG", *extra], target, name == "han-metapaths")
+
+
+def _real(name):
+    return partial(graphs.knowledge_graph, name)
+
+
+def cuda_cases():
+    cases = [_rgcn(True, "rgcn", title, _real(name), *rest) for title, name, *rest, _ in RGCN_ROWS]
+    large = partial(graphs.synthetic, 1_000_000, 20_000_000, 32, hubs=True)
+    cases.append(_rgcn(True, "rgcn", "synthetic, 20M edges, 64 to 64", large, (64, 64)))
+    plan = ["ours, Plan"]
+    cases += [
+        _step("tutorial HAN", "han", 3, extra=plan),
+        _step("tutorial GAT", "gat", 3, extra=plan),
+        _step("two-layer SAGE", "sage", 3, extra=plan),
+        _step("HAN on APA, APCPA, APTPA", "han-metapaths", 8, extra=plan),
+    ]
+    for title, name, *rest, _ in (RGCN_ROWS[0], RGCN_ROWS[3], RGCN_ROWS[4]):
+        cases.append(_rgcn(True, "new graph", title, _real(name), *rest, "new graph", 2))
+    for name in ("AIFB", "MUTAG", "BGS", "AM", "FB15k-237"):
+        cases += [_segments(True, "segments", name, width) for width in (32, 64, 128, 256)]
+    return cases
+
+
+def _wide():
+    synthetic = partial(partial, graphs.synthetic)
+    aifb, fb, tiny = _real("AIFB"), _real("FB15k-237"), synthetic(100, 300, 4)
+    fast = ["FastRGCNConv"]  # Left out where its [edges, in, out] tensor passes 10 GB.
+    rows = [
+        ("new graph each step, AIFB, 64", aifb, 64, "new graph", ()),
+        ("new graph each step, FB15k-237, 100", fb, 100, "new graph", fast),
+        ("new graph each step, 5,000 edges, 64", synthetic(2000, 5000, 20), 64, "new graph", ()),
+        ("inference, AIFB, 64", aifb, 64, "inference", ()),
+        ("inference, FB15k-237, 100", fb, 100, "inference", fast),
+        ("300 edges, 4 relations, 16", tiny, 16, "train", ()),
+        ("600 edges, 30 relations, 32", synthetic(200, 600, 30), 32, "train", ()),
+        ("2 relations, uniform, 64", synthetic(20_000, 200_000, 2), 64, "train", ()),
+        ("2,000 relations, uniform, 32", synthetic(5000, 50_000, 2000), 32, "train", ()),
+        ("2,000 relations, hubs, 32", synthetic(5000, 50_000, 2000, True), 32, "train", ()),
+        ("20 relations, uniform, 8", synthetic(20_000, 200_000, 20), 8, "train", ()),
+        ("20 relations, hubs, 77", synthetic(20_000, 200_000, 20, True), 77, "train", ()),
+        ("8 relations, hubs, 1,024", synthetic(4000, 40_000, 8, True), 1024, "train", fast),
+        ("edge_weight with a gradient, AIFB, 64", aifb, 64, "edge_weight", ()),
+        ("a subclass's own message, AIFB, 64", aifb, 64, "message", ()),
+    ]
+    cases = [
+        _rgcn(False, "wide", f"RGCNConv, {title}", load, (width, width), mode=mode, skip=skip)
+        for title, load, width, mode, skip in rows
+    ]
+    cases += [_segments(False, "wide", *row) for row in (("AIFB", 32), ("FB15k-237", 128))]
+    for title, load in (
+        ("300 edges", tiny),
+        ("200,000 edges", synthetic(20_000, 200_000, 1, True)),
+    ):
+        cases.append(
+            Case(
+                "wide",
+                f"GATConv, {title}, 8 heads of 8",
+                _bind(layers.gat, load, 8, 8),
+                ["ours", "PyG"],
+            )
+        )
+    small = partial(graphs.synthetic_schema, 3, 6, 60, 100, 64)
+    for layer in ("HeteroRGCNConv", "HeteroConv"):
+        for title, load in (("DBLP's edges", graphs.dblp), ("600 edges", small)):
+            cases.append(
+                Case(
+                    "wide",
+                    f"{layer}, {title}, 64",
+                    _bind(layers.hetero_layer, load, layer),
+                    ["ours", "PyG"],
+                )
+            )
+    dense = partial(graphs.synthetic_schema, 3, 6, 10_000, 60_000, 256)
+    for name in ("han", "sage"):
+        cases.append(
+            _step(f"{name.upper()} step, dense features, 256", name, None, load=dense)._replace(
+                group="wide"
+            )
+        )
+    return cases
+
+
+def cpu_cases():
+    cases = [
+        _rgcn(False, "rgcn", title, _real(name), *rest, target=target)
+        for title, name, *rest, target in RGCN_ROWS
+    ]
+    many = partial(graphs.synthetic_schema, 10, 200, 1000, 1000, 64)
+    cases += [
+        _step("tutorial HAN", "han", 5),
+        _step("tutorial GAT", "gat", 6),
+        _step("two-layer SAGE", "sage", 12),
+        _step("tutorial HAN, CSR features, targets", "han", 10, tuned=True),
+        _step("tutorial GAT, CSR features, targets", "gat", 3, tuned=True),
+        _step("HAN on APA, APCPA, APTPA", "han-metapaths", 10),
+        _step("SAGE, synthetic, 200 edge types", "sage", 5, load=many),
+        _step("GAT, synthetic, 200 edge types", "gat", 5, load=many),
+        *_wide(),
+    ]
+    for millions in (0.5, 1, 2, 5):
+        load = partial(graphs.synthetic, int(millions * 50_000), int(millions * 1e6), 20, True)
+        cases.append(_rgcn(False, "scaling", f"{millions}M edges, 64 to 64", load, (64, 64)))
+    for name in ("han", "sage"):
+        step = _step(f"{name.upper()} step", name, None)
+        cases.append(step._replace(group="compile", contenders=["ours", "ours, compiled"]))
+    layer = _rgcn(False, "compile", "RGCNConv, FB15k-237, 100", _real("FB15k-237"), (100, 100))
+    return [*cases, layer._replace(contenders=["ours", "ours, compiled"])]
+
+
+SUITES = {"cpu": cpu_cases, "cuda": cuda_cases}

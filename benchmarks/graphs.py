@@ -1,0 +1,133 @@
+"""The benchmarks' inputs.
+
+Real data comes from the folder that PYG_HETERO_DATA names. It is converted once into compact
+files under PYG_HETERO_CACHE, which alone are enough to run the benchmarks on another machine.
+"""
+
+import csv
+import os
+import shutil
+import tempfile
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+from torch_geometric import datasets
+from torch_geometric.data import HeteroData
+
+from pyg_hetero_ext.experiments import Task
+from pyg_hetero_ext.experiments.datasets import METAPATHS
+
+KNOWLEDGE_GRAPHS = ("AIFB", "MUTAG", "WN18RR", "FB15k-237")
+
+
+class TypedGraph(NamedTuple):
+    """Edges are sorted by relation, which is what suits the peers best."""
+
+    edge_index: torch.Tensor
+    edge_type: torch.Tensor
+    num_nodes: int
+    num_relations: int
+
+    def to(self, device):
+        moved = [t.to(device, torch.long, copy=True) for t in self[:2]]
+        return TypedGraph(*moved, *self[2:])
+
+
+def _sorted(edge_index, edge_type, num_nodes, num_relations):
+    edge_type, order = edge_type.sort(stable=True)
+    return TypedGraph(edge_index[:, order].int(), edge_type.short(), num_nodes, num_relations)
+
+
+def _data_folder():
+    if "PYG_HETERO_DATA" not in os.environ:
+        raise SystemExit("Set PYG_HETERO_DATA to the folder of data sets; see docs/performance.md")
+    return Path(os.environ["PYG_HETERO_DATA"])
+
+
+def _first_graph(dataset, folder, *args):
+    """Works on a copy, because PyG writes beside the raw files. It downloads what is missing."""
+    with tempfile.TemporaryDirectory() as root:
+        source = _data_folder() / folder
+        for file in filter(Path.is_file, source.rglob("*")):
+            if "processed" not in file.parts:
+                copy = Path(root, file.relative_to(source))
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(file, copy)
+        return dataset(root, *args)[0]
+
+
+def _convert(name):
+    if name in ("AM", "BGS"):
+        with (_data_folder() / "relation_sizes" / f"{name}.csv").open() as file:
+            return [int(row["End"]) - int(row["Start"]) for row in csv.DictReader(file)]
+    if name == "DBLP":
+        data = _first_graph(datasets.DBLP, "DBLP")
+        data["paper"].x = data["paper"].x.to_sparse()
+        data["author"].x = data["author"].x.to_sparse()
+        return {kind: store.to_dict() for kind, store in data.node_items() + data.edge_items()}
+    if name == "WN18RR":
+        data = _first_graph(datasets.WordNet18RR, name)
+        index, kind = data.edge_index[:, data.train_mask], data.edge_type[data.train_mask]
+        data.edge_index = torch.cat([index, index.flip(0)], 1)
+        data.edge_type = torch.cat([kind, kind + kind.max() + 1])
+    elif name == "FB15k-237":
+        data = _first_graph(datasets.RelLinkPredDataset, "RelLinkPred", name)
+    else:
+        data = _first_graph(datasets.Entities, "Entities", name)
+    relations = int(data.edge_type.max()) + 1
+    return tuple(_sorted(data.edge_index, data.edge_type, data.num_nodes, relations))
+
+
+def _load(name):
+    file = Path(os.environ.get("PYG_HETERO_CACHE", "data/benchmarks"), f"{name}.pt")
+    if not file.exists():
+        file.parent.mkdir(parents=True, exist_ok=True)
+        torch.save(_convert(name), file)
+    return torch.load(file, weights_only=True)
+
+
+def knowledge_graph(name):
+    return TypedGraph(*_load(name))
+
+
+def relation_sizes(name):
+    return (
+        _load(name)
+        if name in ("AM", "BGS")
+        else knowledge_graph(name).edge_type.bincount().tolist()
+    )
+
+
+def dblp():
+    data = HeteroData(_load("DBLP"))
+    for kind in ("paper", "author"):
+        data[kind].x = data[kind].x.to_dense()
+    return Task("dblp", data, "author", METAPATHS["author"])
+
+
+@cache
+def synthetic(nodes, edges, relations, hubs=False):
+    """With ``hubs``, node and relation frequencies follow power laws."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(count):
+        uniform = torch.rand(edges, generator=generator, dtype=torch.float64)
+        ranks = (uniform ** (5 if hubs else 1) * count).long()
+        return torch.randperm(count, generator=generator)[ranks]
+
+    return _sorted(torch.stack([draw(nodes), draw(nodes)]), draw(relations), nodes, relations)
+
+
+def synthetic_schema(node_types, edge_types, nodes, edges, width):
+    generator, data = torch.Generator().manual_seed(0), HeteroData()
+    for kind in range(node_types):
+        data[f"n{kind}"].x = torch.randn(nodes, width, generator=generator)
+    for at in range(edge_types):
+        src = int(torch.randint(node_types, (), generator=generator))
+        index = torch.randint(nodes, (2, edges), generator=generator)
+        data[f"n{src}", f"r{at}", f"n{at % node_types}"].edge_index = index
+    data["n0"].y = torch.randint(4, (nodes,), generator=generator)
+    data["n0"].train_mask = torch.arange(nodes) % 2 == 0
+    return Task("synthetic", data, "n0")

@@ -1,0 +1,156 @@
+"""Checks, times and weighs one contender."""
+
+import ctypes
+import gc
+import re
+import statistics
+import time
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+# Peers add in bfloat16, and hubs then lose most of their digits.
+TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
+SAMPLE = 50_000
+
+
+class Trial(NamedTuple):
+    """``forward`` runs ``model``. With ``labels``, (rows, classes), a step includes Adam's."""
+
+    model: torch.nn.Module
+    forward: Callable[[], torch.Tensor]
+    inputs: tuple[torch.Tensor, ...] = ()
+    labels: tuple[torch.Tensor, torch.Tensor] | None = None
+    inference: bool = False
+
+
+def seeded(name, *shape, like):
+    """Every contender gets the same numbers under the same name."""
+    generator = torch.Generator(like.device).manual_seed(zlib.crc32(name.encode()))
+    return torch.randn(shape, generator=generator, device=like.device).to(like.dtype)
+
+
+def results_of(trial):
+    """Samples of the output and of every gradient, with weights that follow from their names."""
+    trial.model.eval()
+    if any(map(torch.nn.parameter.is_lazy, trial.model.parameters())):
+        with torch.no_grad():
+            trial.forward()
+    named = {n: p for n, p in trial.model.named_parameters() if not torch.nn.parameter.is_lazy(p)}
+    for name, parameter in named.items():
+        parameter.data = 0.1 * seeded(name, *parameter.shape, like=parameter)
+    with torch.set_grad_enabled(not trial.inference):
+        found = {"output": trial.forward()}
+    if not trial.inference:
+        found["output"].backward(seeded("gradient", *found["output"].shape, like=found["output"]))
+        named |= {f"input {at}": t for at, t in enumerate(trial.inputs)}
+        found |= {name: t.grad for name, t in named.items() if t.grad is not None}
+    return {
+        name: t.detach().flatten()[:: t.numel() // SAMPLE | 1].double().cpu().numpy()
+        for name, t in found.items()
+    }
+
+
+def difference(found, reference):
+    """The larger relative error: of the output, or of the gradients that both have."""
+    gradients = sorted(found.keys() & reference.keys() - {"output"})
+    errors = []
+    for names in filter(None, (["output"], gradients)):
+        wrong = sum(((found[name] - reference[name]) ** 2).sum() for name in names)
+        errors.append((wrong / sum((reference[name] ** 2).sum() for name in names)) ** 0.5)
+    return float(torch.tensor(errors).max())
+
+
+def make_step(trial, grad):
+    model = trial.model.train(not trial.inference)
+    if trial.inference:
+        return torch.no_grad()(trial.forward)
+    tensors = [*model.parameters(), *trial.inputs]
+    optimizer = trial.labels and torch.optim.Adam(
+        model.parameters(), 0.001, weight_decay=0.001, fused=True
+    )
+
+    def step():
+        out = trial.forward()
+        if optimizer:
+            F.cross_entropy(out[trial.labels[0]], trial.labels[1]).backward()
+            optimizer.step()
+        else:
+            out.backward(grad)
+        for tensor in tensors:
+            tensor.grad = None
+
+    return step
+
+
+def milliseconds(step, device, seconds):
+    """The median over batches of steps; a GPU is waited for at the end of each batch."""
+
+    def timed(count):
+        start = time.perf_counter()
+        for _ in range(count):
+            step()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        return (time.perf_counter() - start) / count
+
+    first = timed(1)
+    once = first if first > 2 else timed(2)
+    count = max(round(seconds / 15 / once), 1)
+    batches = max(min(round(seconds / once / count), 15), 3)
+    return 1000 * statistics.median(timed(count) for _ in range(batches))
+
+
+def _resident(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def peak_megabytes(step, device):
+    """Above what is allocated now, over two steps; the first builds the plan."""
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+    else:
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(-3, 2**16)  # M_MMAP_THRESHOLD: freed tensors go straight back to the system.
+        libc.malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")
+        before = _resident("VmRSS")
+    step()
+    step()
+    peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else _resident("VmHWM")
+    return (peak - before) / 1e6
+
+
+def measure(build, device, dtype, reference, seconds, weigh):
+    """Returns the figures and the checked results. With ``seconds`` of zero it only checks."""
+    trial = build(device, dtype)
+    found = results_of(trial)
+    figures = {"error": difference(found, reference or found)}
+    if not figures["error"] <= TOLERANCE[dtype]:
+        return {"failure": f"results differ by {figures['error']:.1e}"}, None
+    if seconds:
+        grad = None
+        if not (trial.labels or trial.inference):
+            grad = torch.randn_like(trial.forward().detach())
+        figures["ms"] = milliseconds(make_step(trial, grad), device, seconds)
+        if weigh:
+            del trial
+            figures["mb"] = peak_megabytes(make_step(build(device, dtype), grad), device)
+    return figures, found
+
+
+def ceilings(device, dtype):
+    """The measured matmul rate (operations a second) and copy bandwidth (bytes a second)."""
+    size = 8192 if device.type == "cuda" else 2048
+    a = torch.randn(size, size, device=device, dtype=dtype)
+    source = torch.randn(size * size * 16, device=device)
+    out, copy = torch.empty_like(a), torch.empty_like(source)
+    rate = 2 * size**3 / milliseconds(lambda: torch.mm(a, a, out=out), device, 0.3)
+    bandwidth = 2 * source.nbytes / milliseconds(lambda: copy.copy_(source), device, 0.3)
+    return 1000 * rate, 1000 * bandwidth

@@ -1,0 +1,100 @@
+"""Markdown tables and a chart from the figures: python -m benchmarks.report JSON... [PNG]."""
+
+import json
+import statistics
+import sys
+from itertools import groupby
+from pathlib import Path
+
+
+def _best(row, key):
+    """The peer with the least ``key``, and that value."""
+    peers = {n: f[key] for n, f in row["figures"].items() if key in f and not n.startswith("ours")}
+    return min(peers.items(), key=lambda item: item[1], default=None)
+
+
+def speedup(row):
+    ours, peer = row["figures"]["ours"], _best(row, "ms")
+    return peer[1] / ours["ms"] if peer and "ms" in ours else None
+
+
+def _number(value):
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _cells(row):
+    ours, peer, leanest = row["figures"]["ours"], _best(row, "ms"), _best(row, "mb")
+    cells = {"case": row["title"], "ours, ms": _number(ours["ms"]) if "ms" in ours else ""}
+    for name, figures in row["figures"].items():
+        if name.startswith("ours, ") and "ms" in figures:
+            cells[f"{name[6:]}, ms"] = _number(figures["ms"])
+    if speedup(row):
+        cells["fastest peer, ms"] = f"{peer[0]} {_number(peer[1])}"
+        cells["speed-up"] = f"{speedup(row):.1f}x"
+    if row["target"]:
+        cells["target"] = f"{row['target']}x"
+    if row["floor_ms"] and "ms" in ours:
+        cells["ours / floor"] = f"{ours['ms'] / row['floor_ms']:.1f}"
+    if "mb" in ours:
+        cells["ours, MB"] = _number(ours["mb"])
+        if leanest:
+            cells["leanest peer, MB"] = _number(leanest[1])
+    failures = [f"{name}: {f['failure']}" for name, f in row["figures"].items() if "failure" in f]
+    return cells | ({"not timed": "; ".join(failures)} if failures else {})
+
+
+def tables(results):
+    lines = [results["machine"]]
+    for (group, dtype), rows in groupby(results["rows"], lambda row: (row["group"], row["dtype"])):
+        rows = list(rows)
+        cells = [_cells(row) for row in rows]
+        columns = list(dict.fromkeys(name for row in cells for name in row))
+        lines += [
+            "",
+            f"### {group}, {dtype}",
+            "",
+            f"| {' | '.join(columns)} |",
+            "|---" * len(columns) + "|",
+        ]
+        lines += [f"| {' | '.join(row.get(name, '') for name in columns)} |" for row in cells]
+        if ratios := list(filter(None, map(speedup, rows))):
+            lines += [
+                "",
+                f"Geometric mean {statistics.geometric_mean(ratios):.1f}x, least {min(ratios):.2f}x.",
+            ]
+    return "\n".join(lines)
+
+
+def chart(runs, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(6.2 * len(runs), 5), layout="constrained")
+    for panel, results in zip(figure.subplots(1, len(runs), squeeze=False)[0], runs):
+        rows = [
+            r
+            for r in results["rows"]
+            if r["group"] in ("rgcn", "steps") and r["dtype"] == "float32" and speedup(r)
+        ]
+        colours = ["C0" if row["group"] == "rgcn" else "C1" for row in rows]
+        bars = panel.barh([row["title"] for row in rows], list(map(speedup, rows)), color=colours)
+        panel.bar_label(bars, fmt="%.1fx", padding=3)
+        panel.axvline(1, color="black", linewidth=0.8)
+        panel.set(title=results["machine"].split(";")[0], xlabel="times the fastest peer, float32")
+        panel.margins(x=0.15)
+        panel.invert_yaxis()
+        panel.spines[["top", "right"]].set_visible(False)
+    figure.legend(
+        [bars[0], bars[-1]],
+        ["one R-GCN layer, forward and backward", "a training step (DBLP unless named)"],
+        loc="outside lower center",
+        ncols=2,
+        frameon=False,
+    )
+    figure.savefig(path, dpi=110)
+
+
+if __name__ == "__main__":
+    runs = [json.loads(Path(name).read_text()) for name in sys.argv[1:] if name.endswith(".json")]
+    print("\n\n".join(map(tables, runs)))
+    if not sys.argv[-1].endswith(".json"):
+        chart(runs, sys.argv[-1])

@@ -1,0 +1,39 @@
+"""Contenders for a whole training step of a reference model."""
+
+import torch
+from torch_geometric import nn as pyg
+
+from benchmarks.measure import Trial
+from pyg_hetero_ext import nn as ours
+from pyg_hetero_ext.experiments import models
+from pyg_hetero_ext.experiments.recipes import with_metapaths, with_zero_features
+
+
+def training_step(contender, load, name, tuned, device, dtype):
+    """``tuned`` gives both sides CSR paper features, and ours ``targets``."""
+    task = with_metapaths(load()) if name == "han-metapaths" else with_zero_features(load())
+    library = ours if contender.startswith("ours") else pyg
+    options = {"targets": task.target} if tuned and library is ours else {}
+    data, metadata = task.data.to(device), task.data.metadata()
+    if name == "han":
+        model = models.HAN(task, library.HANConv(-1, 128, metadata, 8, dropout=0.6, **options))
+    elif name == "han-metapaths":
+        model = models.HAN(task, library.HANConv(-1, 64, metadata, 8, dropout=0.6))
+    else:
+        homogeneous = (models.GAT if name == "gat" else models.SAGE)(task.num_classes)
+        model = models.Converted(task, homogeneous, library.to_hetero, **options)
+    model.to(device, dtype)
+    x = {kind: t.to(dtype) for kind, t in data.x_dict.items()}
+    if tuned:
+        x["paper"] = x["paper"].to_sparse_csr()
+    edges = data.edge_index_dict
+    if "Plan" in contender:
+        edges = {kind: ours.Plan(index) for kind, index in edges.items()}
+    given = type("Graph", (), {"x_dict": x, "edge_index_dict": edges})
+    call = model
+    if "compiled" in contender:
+        with torch.no_grad():
+            model(given)
+        call = torch.compile(model)
+    rows = data[task.target].train_mask.nonzero().view(-1)
+    return Trial(model, lambda: call(given), labels=(rows, data[task.target].y[rows]))

@@ -1,0 +1,154 @@
+"""torch.compile, export, func, checkpointing and autocast, for every kind of layer."""
+
+import pytest
+import torch
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+from torch_geometric import nn as pyg
+
+from pyg_hetero_ext import nn
+from pyg_hetero_ext.ops import operator, segment_matmul
+from tests.helpers import (
+    METADATA,
+    assert_close,
+    hetero_graph,
+    leaves,
+    loss_of,
+    typed_edges,
+    with_grads,
+)
+from tests.nn.test_to_hetero import Net
+
+
+class Segments(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.randn(2, 6, 4))
+
+    def forward(self, x, ptr):
+        return segment_matmul(x, ptr, self.weight)
+
+
+def typed(n):
+    return torch.randn(n, 6), *typed_edges(n, n, 5 * n), torch.rand(5 * n) + 0.5
+
+
+def hetero(n):
+    return hetero_graph(6, sizes={"a": n, "b": n + 1, "c": n + 2}, count=3 * n)
+
+
+CASES = {
+    "segment_matmul": (Segments, lambda n: (torch.randn(n, 6), torch.tensor([0, 3, n]))),
+    "rgcn": (lambda: nn.RGCNConv(6, 4, 5, num_bases=2, norm="sym"), typed),
+    "rgcn_max": (lambda: nn.RGCNConv(6, 4, 5, aggr="max"), typed),
+    "rgcn_ids": (
+        lambda: nn.RGCNConv(40, 4, 5, num_bases=2),
+        lambda n: (torch.arange(n), *typed(n)[1:]),
+    ),
+    "hetero_rgcn": (lambda: nn.HeteroRGCNConv(6, 4, METADATA, norm="node"), hetero),
+    "gat": (lambda: nn.GATConv(6, 5, 3), lambda n: typed(n)[:2]),
+    "han": (lambda: nn.HANConv(6, 15, METADATA, 3), hetero),
+    "hetero_conv": (
+        lambda: nn.HeteroConv({kind: pyg.SAGEConv(6, 4) for kind in METADATA[1]}),
+        hetero,
+    ),
+    "to_hetero": (lambda: nn.to_hetero(Net("gat"), METADATA, targets="c"), hetero),
+}
+
+
+@pytest.fixture(params=CASES)
+def case(request, device):
+    torch._dynamo.reset()
+    build, draw = CASES[request.param]
+
+    def inputs(n=11):
+        return leaves(draw(n), torch.float64, device)
+
+    model = build().to(device, torch.float64)
+    model(*inputs())
+    return model, inputs
+
+
+def assert_same(function, model, inputs):
+    wrt = [inputs, list(model.parameters())]
+    assert_close(with_grads(function(*inputs), wrt), with_grads(model(*inputs), wrt))
+
+
+def test_r8_one_graph_for_changing_sizes(case):
+    model, inputs = case
+    compiled = torch.compile(model, fullgraph=True, dynamic=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        for n in (17, 23, 29):
+            assert_same(compiled, model, inputs(n))
+
+
+def test_r8_export(case):
+    model, inputs = case
+    program = torch.export.export(model, tuple(inputs()), strict=False).module()
+    other = inputs()
+    assert_close(program(*other), model(*other))
+
+
+def test_func_grad(case):
+    model, inputs = case
+    given, parameters = inputs(), dict(model.named_parameters())
+    found = torch.func.grad(lambda p, given: loss_of(torch.func.functional_call(model, p, given)))(
+        parameters, tuple(given)
+    )
+    assert_close(list(found.values()), with_grads(model(*given), parameters)[1:])
+
+
+def test_activation_checkpointing(case):
+    model, inputs = case
+    assert_same(lambda *given: checkpoint(model, *given, use_reentrant=False), model, inputs())
+
+
+def test_autocast(case, device):
+    model, inputs = case
+    model, given = model.float(), leaves(inputs(), torch.float32, device)
+    with torch.autocast(device.type, torch.bfloat16):
+        out = model(*given)
+    assert {t.dtype for t in tree_leaves(out)} == {torch.bfloat16}
+    assert_close(out, model(*given), torch.bfloat16)
+    assert all(grad.isfinite().all() for grad in with_grads(out, list(model.parameters()))[1:])
+
+
+def test_compiled_code_sees_edits_takes_plans_and_skips_zeros():
+    torch._dynamo.reset()
+    conv, edges = nn.RGCNConv(2000, 4, 5).double(), typed_edges(300, 300, 900)
+    compiled = torch.compile(conv, backend="aot_eager", fullgraph=True)
+    for density in (0.002, 1):
+        x = torch.randn(300, 2000).double() * (torch.rand(300, 2000) < density)
+        assert_same(compiled, conv, (x, *edges))
+        edges[0].data[0, ::2] = 0
+    assert_same(compiled, conv, (x, conv.plan(*edges)))
+
+
+def test_a_converted_model_compiles_before_its_first_call():
+    torch._dynamo.reset()
+    model = nn.to_hetero(pyg.GraphSAGE(6, 6, 2), METADATA).double()
+    assert_same(torch.compile(model, backend="aot_eager", fullgraph=True), model, hetero(5))
+
+
+def test_opcheck_passes_for_every_op(monkeypatch):
+    calls = {}
+
+    def record(self, call, *operands):
+        calls[self.op, call.flags] = operator.pack(call, operands)
+        return original(self, call, *operands)
+
+    original = operator.Operator.__call__
+    with monkeypatch.context() as patch:
+        patch.setattr(operator.Operator, "__call__", record)
+        for build, draw in CASES.values():
+            loss_of(build()(*leaves(draw(7), torch.float32))).backward()
+        nn.GATConv(2000, 2, dropout=0.5)(torch.eye(300, 2000), typed_edges()[0]).sum().backward()
+    registered = {
+        name for name in torch._C._dispatch_get_all_op_names() if "pyg_hetero_ext" in name
+    }
+    assert {op.name() for op, _ in calls} == registered
+    for (op, flags), (tensors, *rest) in calls.items():
+        # Second derivatives are not compiled, so only forward calls are given gradients.
+        forward = flags[-1] if flags else "backward" not in op.name()
+        tensors = [t.detach().requires_grad_(bool(forward) and t.requires_grad) for t in tensors]
+        torch.library.opcheck(op, (tensors, *rest))

@@ -1,0 +1,164 @@
+"""What only a GPU can show."""
+
+import pytest
+import torch
+
+from pyg_hetero_ext import nn
+from pyg_hetero_ext.kernels import backend
+from pyg_hetero_ext.ops import segment_matmul
+from tests.helpers import (
+    METADATA,
+    assert_close,
+    error,
+    hetero_graph,
+    leaves,
+    loss_of,
+    typed_edges,
+    with_grads,
+)
+from tests.nn.test_to_hetero import Net
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def typed(scale=1):
+    nodes = 3000 * scale
+    return torch.randn(nodes, 6), *typed_edges(nodes, nodes // 100, 30 * nodes)
+
+
+def hetero(scale=1):
+    return hetero_graph(6, sizes={"a": 3000 * scale, "b": 400, "c": 5}, count=30_000 * scale)
+
+
+CASES = {
+    "rgcn": (lambda: nn.RGCNConv(6, 4, 5, num_bases=2), typed),
+    "featureless": (lambda: nn.RGCNConv(3000, 4, 5, num_bases=2), lambda: (None, *typed()[1:])),
+    "hetero_rgcn": (lambda: nn.HeteroRGCNConv(6, 4, METADATA, norm="sym"), hetero),
+    "han": (lambda: nn.HANConv(6, 15, METADATA, 3, dropout=0.6), hetero),
+    "sage": (lambda: nn.to_hetero(Net("sage"), METADATA), hetero),
+    "gat": (lambda: nn.to_hetero(Net("gat"), METADATA), hetero),
+}
+
+
+@pytest.fixture(params=CASES)
+def case(request):
+    build, draw = CASES[request.param]
+    model, inputs = build().cuda(), leaves(draw(), torch.float32, "cuda")
+    with torch.no_grad():
+        model(*inputs)
+    return model, inputs
+
+
+def seeded_step(model, inputs):
+    torch.manual_seed(1)
+    return with_grads(model(*inputs), [inputs, list(model.parameters())])
+
+
+def assert_same_bits(first, second):
+    torch.testing.assert_close(first, second, rtol=0, atol=0)
+
+
+def test_cuda_runs_triton():
+    assert backend(torch.device("cuda")).NAME == "triton"
+
+
+def test_cuda_repeats_its_bits_also_on_another_stream(case):
+    first = seeded_step(*case)
+    for _ in range(3):
+        assert_same_bits(seeded_step(*case), first)
+    del first[0]
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        other = seeded_step(case[0], leaves(case[1], torch.float32, "cuda"))[1:]
+    stream.synchronize()
+    assert_same_bits(other, first)
+
+
+def test_cuda_graph_captures_a_training_step(case):
+    model, (x, *graph) = case
+    model.eval()
+    plan, parameters = model.plan(*graph), list(model.parameters())
+    optimizer = torch.optim.Adam(parameters, 0.001, capturable=True)
+
+    def step():
+        loss = loss_of(model(x, plan))
+        loss.backward(inputs=parameters)
+        optimizer.step()
+        return loss.detach()
+
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        step()
+        optimizer.zero_grad()
+        captured = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(captured, stream=stream):
+            loss = step()
+        losses = []
+        for _ in range(3):
+            with torch.no_grad():
+                expected = loss_of(model(x, *graph))
+            captured.replay()
+            assert_same_bits(loss, expected)
+            losses.append(loss.item())
+    assert len(set(losses)) == 3
+
+
+def test_cuda_obeys_the_matmul_precision():
+    x, weight, ptr = (
+        torch.randn(999, 64, device="cuda"),
+        torch.randn(1, 64, 64, device="cuda"),
+        torch.tensor([0, 999]),
+    )
+    exact = x.double() @ weight[0].double()
+    try:
+        torch.set_float32_matmul_precision("high")
+        assert 1e-5 < error(segment_matmul(x, ptr, weight), exact) < 2e-3
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert_close(segment_matmul(x, ptr, weight), exact, torch.float32)
+
+
+def test_cuda_does_not_recompile_for_another_size():
+    from pyg_hetero_ext.kernels.triton_kernels import attention, matmul, sparse
+
+    def binaries():
+        kernels = (
+            matmul._matmul,
+            matmul._outer,
+            sparse._spmm,
+            attention._forward,
+            attention._backward,
+        )
+        return {binary.hash for kernel in kernels for binary in kernel.compiled.values()}
+
+    seen = []
+    for scale in (1, 7):
+        for name in ("rgcn", "han"):
+            seeded_step(
+                CASES[name][0]().cuda(), leaves(CASES[name][1](scale), torch.float32, "cuda")
+            )
+        seen.append(binaries())
+    assert seen[0] == seen[1]
+
+
+def test_cuda_tensors_of_more_than_2_to_the_31_elements():
+    if torch.cuda.mem_get_info()[0] < 40e9:
+        pytest.skip("needs 40 GB of free GPU memory")
+    rows, tail = 2**24 + 1000, 500
+    x = torch.randn(rows, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    conv = nn.RGCNConv(128, 128, 2, root_weight=False, bias=False).to("cuda", torch.bfloat16)
+    node = torch.arange(rows, device="cuda")
+    calls = (
+        lambda: segment_matmul(x, torch.tensor([0, rows - tail, rows]), conv.weight),
+        lambda: conv(x, torch.stack([node, node]), (node >= rows - tail).long()),
+    )
+    end, weight = x.detach()[-tail:].double(), conv.weight.detach()[1].double()
+    for call in calls:
+        out = call()
+        grad_x, grad_weight = torch.autograd.grad(out, [x, conv.weight], x.detach())
+        found = [out[-tail:], grad_x[-tail:], grad_weight[1]]
+        assert_close(found, [end @ weight, end @ weight.t(), end.t() @ end], torch.bfloat16)
+        del out, grad_x, found
+    torch.cuda.empty_cache()
