@@ -79,7 +79,9 @@ class Workers:
 
     def __init__(self, args):
         self.args, self.pool = args, None
-        self.context = multiprocessing.get_context("forkserver")
+        self.context = multiprocessing.get_context(
+            "forkserver" if args.device == "cpu" else "spawn"
+        )
         self.context.set_forkserver_preload(["benchmarks.cases"])
 
     def start(self, count=1):

@@ -25,7 +25,8 @@ def semantic_weights(
 ) -> Tensor:
     """[relations], or [graphs, relations] with ``batch``; blocks are [nodes, relations, width]."""
     if batch is None and len(blocks) == 1 and blocks[0].size(1) == 1:
-        blocks = [blocks[0][:1]]  # A lone relation's weight is one, whatever its score.
+        # A lone relation's weight is one. No rows are scored, which gives zero gradients.
+        return (key(blocks[0][:0, 0]).sum(0, keepdim=True) * q).sum(1).exp().to(blocks[0].dtype)
     scores = [torch.tanh(key(block)) @ q.view(-1) for block in blocks]
     per_node = scores[0] if len(scores) == 1 else torch.cat(scores, 1)
     if batch is None:

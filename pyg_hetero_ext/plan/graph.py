@@ -106,10 +106,11 @@ class Graph:
 
     def pack(self) -> tuple[list[int], str]:
         numbers = [*self.options, *[number for part in self.parts for number in part]]
-        return numbers, "\n".join([label(name) for name in self.names])
+        # No line breaks: Inductor copies arguments into comments. Labels escape both.
+        return numbers, "\t".join([label(name) for name in self.names])
 
     @staticmethod
     def unpack(tensors: Sequence[Tensor], numbers: Sequence[int], names: str) -> "Graph":
         first, step = len(Options._fields), len(Part._fields)
         parts = [Part(*numbers[at : at + step]) for at in range(first, len(numbers), step)]
-        return Graph(Options(*numbers[:first]), tensors, parts, names.split("\n"))
+        return Graph(Options(*numbers[:first]), tensors, parts, names.split("\t"))

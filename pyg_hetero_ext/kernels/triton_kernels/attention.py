@@ -17,7 +17,6 @@ from pyg_hetero_ext.kernels.softmax import AttentionGrads, Logits, Softmax
 from pyg_hetero_ext.kernels.triton_kernels.launch import (
     Config,
     Kernel,
-    accumulator,
     ceil_div,
     power_of_two,
 )
@@ -68,12 +67,12 @@ def _forward(
     EDGES: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
-    ACC: tl.constexpr,
     SLOPE: tl.constexpr,
     RESCALE: tl.constexpr,
     EDGE_LOGITS: tl.constexpr,
     DROPOUT: tl.constexpr,
 ) -> None:
+    ACC: tl.constexpr = peaks.dtype.element_ty
     row, head, channel = _position(HEADS, TILE_HEADS, TILE_CHANNELS)
     first, stop = tl.load(ptr + row), tl.load(ptr + row + 1)
     own = row * HEADS + head
@@ -136,12 +135,12 @@ def _backward(
     EDGES: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     TILE_CHANNELS: tl.constexpr,
-    ACC: tl.constexpr,
     SLOPE: tl.constexpr,
     RESCALE: tl.constexpr,
     EDGE_LOGITS: tl.constexpr,
     DROPOUT: tl.constexpr,
 ) -> None:
+    ACC: tl.constexpr = peaks.dtype.element_ty
     row, head, channel = _position(HEADS, TILE_HEADS, TILE_CHANNELS)
     first, stop = tl.load(ptr + row), tl.load(ptr + row + 1)
     own = row * HEADS + head
@@ -179,19 +178,19 @@ def _backward(
 
 
 @functools.cache
-def _tiling(heads: int, channels: int, dtype: torch.dtype) -> Config:
+def _tiling(heads: int, channels: int) -> Config:
     tile_channels = power_of_two(channels, 1, 2**20)
     tile_heads = power_of_two(heads, 1, max(128 // tile_channels, 1))
     per_edge = tile_heads * tile_channels
     edges = min(max(1024 // per_edge, 1), 32)
     warps = min(max(edges * per_edge // 512, 1), 16)
-    return Config((heads, channels, edges, tile_heads, tile_channels, accumulator(dtype)), warps)
+    return Config((heads, channels, edges, tile_heads, tile_channels), warps)
 
 
 def _launch(kernel: Kernel, matrix: Csr, values: Tensor, logits: Logits, *rest: Tensor) -> None:
     assert matrix.edge is not None
     _, heads, channels = values.shape
-    sizes, warps, _ = _tiling(heads, channels, values.dtype)
+    sizes, warps, _ = _tiling(heads, channels)
     options = (logits.slope, logits.rescale, logits.edge is not None, logits.keys is not None)
     edge_logit = logits.src if logits.edge is None else logits.edge
     keys = matrix.ptr if logits.keys is None else logits.keys

@@ -39,15 +39,13 @@ class Kernel:
         if programs == 0:
             return
         addresses = [tensor.data_ptr() for tensor in tensors]
-        key = (
-            config,
-            tensors[0].device,
-            *[tensor.dtype for tensor in tensors],
-            *[address & 15 for address in addresses],
-        )
-        compiled = self.compiled.get(key)
-        if compiled is not None:
-            compiled[programs, 1, 1](*addresses, *scalars, *config.constants)
+        device = tensors[0].get_device()
+        key = (config, device, *[t.dtype for t in tensors], *[at & 15 for at in addresses])
+        binary = self.compiled.get(key)
+        if binary is not None:
+            stream = torch._C._cuda_getCurrentRawStream(device)
+            head = (stream, binary.function, binary.packed_metadata, None, None, None)
+            binary.run(programs, 1, 1, *head, *addresses, *scalars, *config.constants)
             return
         # Triton's own dispatch compiles, and returns the binary; its interpreter returns None.
         self.compiled[key] = self.jitted[(programs,)](
@@ -57,10 +55,6 @@ class Kernel:
             num_warps=config.num_warps,
             num_stages=config.num_stages,
         )
-
-
-def accumulator(dtype: torch.dtype) -> tl.dtype:
-    return tl.float64 if dtype == torch.float64 else tl.float32
 
 
 @functools.cache

@@ -17,7 +17,6 @@ from pyg_hetero_ext.kernels.segments import Rows, Segments
 from pyg_hetero_ext.kernels.triton_kernels.launch import (
     Config,
     Kernel,
-    accumulator,
     ceil_div,
     power_of_two,
     unused,
@@ -27,6 +26,8 @@ from pyg_hetero_ext.kernels.triton_kernels.tiles import outer_tiles, row_tiles
 
 _OUTER_PROGRAMS = 1024
 _SUM_CELLS = 128
+# From torch 2.9 the old flag, allow_tf32, raises once this new one has been set.
+_HAS_FP32_PRECISION = torch.__version__ >= "2.9"
 
 
 @triton.jit
@@ -109,7 +110,6 @@ def _matmul(
     STEPS: tl.constexpr,
     GATHER: tl.constexpr,
     PRECISION: tl.constexpr,
-    ACC: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:
     strips: tl.constexpr = (OUT + STRIP - 1) // STRIP
@@ -124,7 +124,9 @@ def _matmul(
     first_out = tl.program_id(0) % strips * STRIP
     o = (first_out + tl.arange(0, STRIP))[None, :]
     band = _band_start(first_out, BLOCK_IN, BLOCK_OUT)
-    total = tl.zeros((ROWS, STRIP), ACC)
+    total = tl.zeros(
+        (ROWS, STRIP), tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
+    )
     for step in range(STEPS):
         i = band + step * STEP + tl.arange(0, STEP)
         a = tl.load(rows[:, None] + i[None, :], live[:, None] & (i[None, :] < IN), 0)
@@ -161,7 +163,6 @@ def _outer(
     STEPS: tl.constexpr,
     GATHER: tl.constexpr,
     PRECISION: tl.constexpr,
-    ACC: tl.constexpr,
 ) -> None:
     strips: tl.constexpr = (OUT + STRIP - 1) // STRIP
     tile = tiles + tl.program_id(0) // (strips * STEPS) * 3
@@ -170,7 +171,7 @@ def _outer(
     o = (first_out + tl.arange(0, STRIP))[None, :]
     band = _band_start(first_out, BLOCK_IN, BLOCK_OUT)
     i = (band + tl.program_id(0) // strips % STEPS * STEP + tl.arange(0, STEP))[:, None]
-    total = tl.zeros((STEP, STRIP), ACC)
+    total = tl.zeros((STEP, STRIP), partials.dtype.element_ty)
     for first in range(start, stop, ROWS):
         row = first + tl.arange(0, ROWS)
         live = row < stop
@@ -237,13 +238,12 @@ def _config(
     )
     precision = "tf32x3" if dtype == torch.float32 and not tf32 else "tf32"
     sizes = (width_in, width_out, block_in, block_out, rows, step, strip, ceil_div(band, step))
-    return Config((*sizes, gather, precision, accumulator(dtype)), warps, stages)
+    return Config((*sizes, gather, precision), warps, stages)
 
 
 def _allows_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
-    # From torch 2.9 the old flag raises once the new one has been set.
-    return matmul.fp32_precision == "tf32" if torch.__version__ >= (2, 9) else matmul.allow_tf32
+    return matmul.fp32_precision == "tf32" if _HAS_FP32_PRECISION else matmul.allow_tf32
 
 
 _Operand = tuple[tuple[Tensor, Tensor, Tensor], tuple[int, int, int]]

@@ -12,7 +12,6 @@ from pyg_hetero_ext.kernels.memo import memoised
 from pyg_hetero_ext.kernels.triton_kernels.launch import (
     Config,
     Kernel,
-    accumulator,
     ceil_div,
     power_of_two,
     unused,
@@ -39,8 +38,8 @@ def _spmm(
     ROWS: tl.constexpr,
     ENTRIES: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ACC: tl.constexpr,
 ) -> None:
+    ACC: tl.constexpr = value.dtype.element_ty
     strips: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
     row = (tl.program_id(0) // strips * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(0) % strips * COLUMNS + tl.arange(0, COLUMNS))[None, :]
@@ -70,7 +69,7 @@ def _spmm(
 def _spmm_config(width: int, dtype: torch.dtype) -> Config:
     columns = power_of_two(width, 1, 128)
     rows = min(max(2048 // dtype.itemsize // columns, 1), 128)
-    return Config((width, rows, 8, columns, accumulator(dtype)))
+    return Config((width, rows, 8, columns))
 
 
 class _Pass(NamedTuple):
@@ -108,7 +107,7 @@ def spmm(matrix: Csr, x: Tensor, weight: Tensor | None = None) -> Tensor:
     passes, used = _passes(matrix) if matrix.longest > _LONGEST_SUM else ([(matrix, None)], 0)
     out = x.new_empty(used or matrix.num_rows, width)
     config = _spmm_config(width, x.dtype)
-    _, rows, _, columns, _ = config.constants
+    _, rows, _, columns = config.constants
     no_values = unused(torch.promote_types(x.dtype, torch.float32), x.device)
     for part, target in passes:
         _spmm(
@@ -146,8 +145,8 @@ def _sddmm(
     WIDTH: tl.constexpr,
     ENTRIES: tl.constexpr,
     COLUMNS: tl.constexpr,
-    ACC: tl.constexpr,
 ) -> None:
+    ACC: tl.constexpr = out.dtype.element_ty
     entry = tl.program_id(0) * ENTRIES + tl.arange(0, ENTRIES)
     live = entry < count
     a += tl.load(row + entry, live, 0).to(tl.int64)[:, None] * WIDTH
@@ -168,6 +167,6 @@ def sddmm(matrix: Csr, a: Tensor, b: Tensor) -> Tensor:
     count, columns = matrix.num_entries, power_of_two(a.size(1), 4, 64)
     out = a.new_empty(count, dtype=torch.promote_types(a.dtype, torch.float32))
     entries = 2048 // columns
-    config = Config((a.size(1), entries, columns, accumulator(a.dtype)))
+    config = Config((a.size(1), entries, columns))
     _sddmm(ceil_div(count, entries), (a, b, out, _entry_rows(matrix), matrix.col), (count,), config)
     return out

@@ -1,6 +1,6 @@
 """Relations that attend over neighbours, many in one attention operator."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -13,7 +13,6 @@ from pyg_hetero_ext.nn.terms.totals import (
     Totals,
     concatenate,
     edge_argument,
-    stack,
 )
 from pyg_hetero_ext.ops.attention import attend, make_logits
 from pyg_hetero_ext.ops.project import project
@@ -30,8 +29,8 @@ class AttentionTerm(NamedTuple):
         x_src: [sources, in].
         x_dst: [destinations, in], or ``None`` together with ``num_dst``.
         edge_index: the adjacency, in any format that the layers take.
-        weight_src: [in, heads * channels], or ``None`` if ``x_src`` is projected already.
-        weight_dst: likewise.
+        weight_src: [in, heads * channels], or ``None`` if both ends are projected already.
+        weight_dst: likewise, for ``x_dst``.
         att_src: [1, heads, channels].
         att_dst: likewise.
         negative_slope: of the leaky ReLU.
@@ -95,7 +94,7 @@ def attention_batches(
         term = job.term
         large = term.x_src.is_cpu and job.adjacency.num_edges + sum(job.size) >= ALONE_FROM
         options = (term.negative_slope, term.dropout, term.concat, *term.att_src.shape)
-        absent = (term.edge_logit is None, term.weight_src is None, term.weight_dst is None)
+        absent = (term.edge_logit is None, term.weight_src is None)
         key = (at if large and not together else -1, *options, *absent)
         batches.setdefault(key, []).append(job)
     return [_join(totals, members) for members in batches.values()]
@@ -133,25 +132,33 @@ def _blocks(
     return blocks, places, total
 
 
-def _fold(weight: Tensor | None, attention: list[Tensor]) -> Tensor:
-    """[in, relations * heads]: the matrix that takes features straight to logits."""
-    vectors = concatenate(attention)
-    count, heads, channels = vectors.shape
-    if weight is not None:
-        return (weight.view(-1, count, heads, channels) * vectors).sum(3).flatten(1)
-    own_head = torch.eye(heads, dtype=vectors.dtype, device=vectors.device)
-    return (vectors.permute(1, 2, 0).unsqueeze(3) * own_head.view(heads, 1, 1, heads)).reshape(
-        heads * channels, -1
-    )
-
-
 def repeat_rows(x: Tensor, times: int) -> Tensor:
     return x if times == 1 else x.repeat(1, times)
 
 
-def _weights(block: Block, pick: Callable[[AttentionTerm], Any]) -> Tensor | None:
-    weights = [pick(job.term) for job in block.jobs]
-    return None if weights[0] is None else stack(weights, 1).flatten(1)
+def _project(
+    totals: Totals, at: int, sending: list[AttentionTerm], receiving: list[AttentionTerm]
+) -> list[Tensor]:
+    """One input's values, source logits and destination logits, from a single product.
+
+    A projection that only feeds logits is folded into its attention vector.
+    """
+    x = totals.inputs[at]
+    vectors = concatenate([t.att_src for t in sending] + [t.att_dst for t in receiving])
+    count, heads, channels = vectors.shape
+    widths = [len(sending) * heads, len(receiving) * heads]
+    if (sending or receiving)[0].weight_src is None:
+        matrix = torch.diag_embed(vectors.permute(2, 0, 1), dim1=0, dim2=3)
+        logits = project(x, None, matrix.reshape(heads * channels, -1))
+        return [repeat_rows(x, len(sending)) if sending else x, *logits.split_with_sizes(widths, 1)]
+    weights: list[Any] = [t.weight_src for t in sending] + [t.weight_dst for t in receiving]
+    joined = concatenate(weights, 1)
+    folded = (
+        (joined.view(-1, count, heads, channels) * vectors).sum(3, dtype=joined.dtype).flatten(1)
+    )
+    matrix = concatenate([*weights[: len(sending)], folded], 1)
+    product = project(x, totals.features(at), matrix)
+    return list(product.split_with_sizes([widths[0] * channels, *widths], 1))
 
 
 def _join(totals: Totals, jobs: list[Job]) -> AttentionBatch:
@@ -170,27 +177,21 @@ def _join(totals: Totals, jobs: list[Job]) -> AttentionBatch:
             edge_argument(job.key), job.adjacency, job.size, (*src, *dst), job.term.self_loops
         )
 
-    def times(at: int, matrix: Tensor) -> Tensor:
-        return project(totals.inputs[at], totals.features(at), matrix)
-
-    values, src_logits, dst_logits = [], [], []
-    for at, block in sources.items():
-        weight = _weights(block, lambda term: term.weight_src)
-        rows = (
-            repeat_rows(totals.inputs[at], len(block.jobs)) if weight is None else times(at, weight)
-        )
-        values.append(rows.view(-1, heads, channels))
-        folded = _fold(weight, [job.term.att_src for job in block.jobs])
-        src_logits.append(times(at, folded).view(-1, heads))
-    for at, block in destinations.items():
-        if at < 0:
-            dst_logits.append(src_logits[0].new_zeros(block.num_nodes, heads))
-            continue
-        weight = _weights(block, lambda term: term.weight_dst)
-        folded = _fold(weight, [job.term.att_dst for job in block.jobs])
-        dst_logits.append(times(at, folded).view(-1, heads))
+    projected = {}
+    for at in {**sources, **destinations}:
+        ends = [
+            [job.term for job in end[at].jobs] if at in end else []
+            for end in (sources, destinations)
+        ]
+        if at >= 0:
+            projected[at] = _project(totals, at, *ends)
+    joined = concatenate([projected[at][0].reshape(-1, heads, channels) for at in sources])
+    src_logits = [projected[at][1].reshape(-1, heads) for at in sources]
+    dst_logits = [
+        projected[at][2].reshape(-1, heads) if at >= 0 else joined.new_zeros(block.num_nodes, heads)
+        for at, block in destinations.items()
+    ]
     edge = None if first.edge_logit is None else concatenate([job.term.edge_logit for job in jobs])
-    joined = concatenate(values)
     logits = make_logits(
         joined,
         concatenate(src_logits),
