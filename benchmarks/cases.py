@@ -30,6 +30,7 @@ class Case(NamedTuple):
     target: float | None = None
     weigh: bool = False
     work: Callable | None = None
+    captured: bool = False  # in bfloat16, each contender replaying a CUDA graph
 
 
 def _bind(function, *arguments):
@@ -80,7 +81,16 @@ def cuda_cases():
         cases.append(_rgcn(True, "new graph", title, _real(name), *rest, "new graph", 2))
     for name in ("AIFB", "MUTAG", "BGS", "AM", "FB15k-237"):
         cases += [_segments(True, "segments", name, width) for width in (32, 64, 128, 256)]
-    return cases
+    return cases + [_captured(case) for case in cases if case.group in ("rgcn", "steps")]
+
+
+def _captured(case):
+    peer = next(n for n in ("grouped_mm", "FastRGCNConv", "PyG") if n in case.contenders)
+
+    def build(contender, *rest):
+        return case.build("ours, Plan" if contender == "ours" else contender, *rest)
+
+    return Case("captured", case.title, build, ["ours", peer], work=case.work, captured=True)
 
 
 def _wide():

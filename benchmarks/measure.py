@@ -65,13 +65,13 @@ def difference(found, reference):
     return float(torch.tensor(errors).max())
 
 
-def make_step(trial, grad):
+def make_step(trial, grad, captured=False):
     model = trial.model.train(not trial.inference)
     if trial.inference:
         return torch.no_grad()(trial.forward)
     tensors = [*model.parameters(), *trial.inputs]
     optimizer = trial.labels and torch.optim.Adam(
-        model.parameters(), 0.001, weight_decay=0.001, fused=True
+        model.parameters(), 0.001, weight_decay=0.001, fused=True, capturable=captured
     )
 
     def step():
@@ -84,7 +84,14 @@ def make_step(trial, grad):
         for tensor in tensors:
             tensor.grad = None
 
-    return step
+    if not captured:
+        return step
+    step()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=torch.cuda.current_stream()):
+        step()
+    graph.keeps_alive = step
+    return graph.replay
 
 
 def milliseconds(step, device, seconds):
@@ -127,7 +134,7 @@ def peak_megabytes(step, device):
     return (peak - before) / 1e6
 
 
-def measure(build, device, dtype, reference, seconds, weigh):
+def measure(build, device, dtype, reference, seconds, weigh, captured):
     """Returns the figures and the checked results. With ``seconds`` of zero it only checks."""
     trial = build(device, dtype)
     found = results_of(trial)
@@ -138,7 +145,7 @@ def measure(build, device, dtype, reference, seconds, weigh):
         grad = None
         if not (trial.labels or trial.inference):
             grad = torch.randn_like(trial.forward().detach())
-        figures["ms"] = milliseconds(make_step(trial, grad), device, seconds)
+        figures["ms"] = milliseconds(make_step(trial, grad, captured), device, seconds)
         if weigh:
             del trial
             figures["mb"] = peak_megabytes(make_step(build(device, dtype), grad), device)

@@ -24,7 +24,9 @@ from benchmarks.measure import ceilings, measure
 
 def _setup(device, threads):
     warnings.simplefilter("ignore")
-    if device == "cpu":  # A peer that wants too much then fails alone, and is not killed at random.
+    if device == "cuda":  # The default stream cannot be captured.
+        torch.cuda.set_stream(torch.cuda.Stream())
+    else:  # A peer that wants too much then fails alone, and is not killed at random.
         torch.set_num_threads(threads)
         limit = psutil.virtual_memory().available + psutil.Process().memory_info().vms
         resource.setrlimit(resource.RLIMIT_AS, (limit - 2**30, limit - 2**30))
@@ -35,7 +37,9 @@ def _contend(args, index, dtype, seconds, contender, reference):
     torch._dynamo.reset()
     try:
         build = partial(case.build, contender)
-        return measure(build, torch.device(args.device), dtype, reference, seconds, case.weigh)
+        return measure(
+            build, torch.device(args.device), dtype, reference, seconds, case.weigh, case.captured
+        )
     except (RuntimeError, MemoryError) as error:
         if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
             return {"failure": "out of memory"}, None
@@ -134,6 +138,8 @@ def main():
     for dtype in args.dtypes:
         for index, names in chosen.items():
             case, figures, reference = cases[index], {}, None
+            if case.captured and dtype != torch.bfloat16:
+                continue
             for name in names:
                 figures[name], found = workers.run(_contend, index, dtype, seconds, name, reference)
                 reference = reference or found

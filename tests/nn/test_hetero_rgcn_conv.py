@@ -57,7 +57,9 @@ class Subclass(HeteroRGCNConv):
     ],
 )
 def test_matches_the_dense_formula(device, monkeypatch, path, widths, options):
-    monkeypatch.setattr(linear, "ALONE_FROM", 1 if path == "alone" else 10**9)
+    if path == "alone":
+        monkeypatch.setattr(linear, "ALONE_FROM", 1)
+        monkeypatch.setattr(linear, "_CALL_ON_CPU", 0)
     x, edges = hetero_graph(widths)
     weights = {kind: torch.rand(25) + 0.5 for kind in METADATA[1][:3]}
     conv = (Subclass if path == "subclass" else HeteroRGCNConv)(-1, 4, METADATA, **options).double()

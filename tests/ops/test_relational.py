@@ -7,6 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pyg_hetero_ext import kernels
 from pyg_hetero_ext.kernels import torch_kernels
 from pyg_hetero_ext.kernels.torch_kernels import matmul
 from pyg_hetero_ext.nn import RGCNConv
@@ -121,7 +122,9 @@ def test_empty_and_tiny_graphs(kernel_device, size):
     check(RGCNConv(7, 5, 5), "mean", x, typed_edges(*size), True, torch.float32, kernel_device)
 
 
-def test_hubs_and_long_relations(kernel_device):
+def test_hubs_and_long_relations(kernel_device, monkeypatch):
+    if kernels.backend(kernel_device).NAME == "triton":  # Short pieces need three launches.
+        monkeypatch.setattr("pyg_hetero_ext.kernels.triton_kernels.sparse._LONGEST_SUM", 8)
     edge_index, edge_type = typed_edges(400, 400, 3000, 4)
     edge_index[0, :900], edge_index[1, -900:] = 3, 5
     edge_type[:700], edge_type[-700:] = 0, 1

@@ -182,8 +182,8 @@ def _tiling(heads: int, channels: int) -> Config:
     tile_channels = power_of_two(channels, 1, 2**20)
     tile_heads = power_of_two(heads, 1, max(128 // tile_channels, 1))
     per_edge = tile_heads * tile_channels
-    edges = min(max(1024 // per_edge, 1), 32)
-    warps = min(max(edges * per_edge // 512, 1), 16)
+    edges = min(max(1024 // per_edge, 1), 8 if per_edge > 32 else 16)
+    warps = min(max(edges * per_edge // 1024, 1), 16)
     return Config((heads, channels, edges, tile_heads, tile_channels), warps)
 
 

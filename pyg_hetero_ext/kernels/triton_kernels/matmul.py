@@ -210,27 +210,35 @@ def _sum_partials(
 
 
 def _tile_shape(
-    blocks: int, block_in: int, block_out: int, dtype: torch.dtype, outer: bool
+    shape: tuple[int, int, int], dtype: torch.dtype, tf32: bool, product: str
 ) -> tuple[int, int, int, int, int]:
-    """Rows, input columns and output columns of a tile; warps; pipeline stages."""
-    width_in, width_out = blocks * block_in, blocks * block_out
+    """A tile's rows, input columns and output columns; warps; stages. Chosen on an H100."""
+    blocks, block_in, block_out = shape
+    half = dtype.itemsize == 2
     if dtype == torch.float64:
         return 16, 16, 16, 4, 1
     if blocks > 1 and block_out < 32:
-        return (32, 32, 32, 2, 2) if outer else (64, 16, 32, 4, 2)
-    wide = 128 if dtype.itemsize == 2 else 64
-    if outer:
-        return wide // 2, power_of_two(width_in, 16, wide), power_of_two(width_out, 16, wide), 4, 3
-    return 64, power_of_two(width_in, 16, wide // 2), power_of_two(width_out, 16, 128), 4, 3
+        return (64, 32, 16, 4, 1) if product != "outer" else (64 if half else 32, 32, 16, 2, 2)
+    if product == "outer":
+        rows, step, strip = (64 if block_in <= 32 else 32, 64, 128) if half else (32, 128, 64)
+    else:
+        rows, step, strip = (128, 32, 128) if half else (128 if product == "plain" else 64, 32, 64)
+    step, strip = (
+        power_of_two(blocks * block_in, 16, step),
+        power_of_two(blocks * block_out, 16, strip),
+    )
+    # Pipelined TF32 operands that need transposing would be loaded four bytes at a time.
+    return rows, step, strip, 4, 1 if tf32 and not half and product == "outer" else 3
 
 
 @functools.cache
 def _config(
-    shape: tuple[int, int, int], dtype: torch.dtype, gather: bool, tf32: bool, outer: bool
+    shape: tuple[int, int, int], dtype: torch.dtype, gather: bool, tf32: bool, product: str
 ) -> Config:
+    """``product`` is "plain", "transposed" or "outer"."""
     blocks, block_in, block_out = shape
     width_in, width_out = blocks * block_in, blocks * block_out
-    rows, step, strip, warps, stages = _tile_shape(*shape, dtype, outer)
+    rows, step, strip, warps, stages = _tile_shape(shape, dtype, tf32, product)
     band = max(
         ceil_div(min(first + strip, width_out), block_out) * block_in
         - first // block_out * block_in // 8 * 8
@@ -238,7 +246,8 @@ def _config(
     )
     precision = "tf32x3" if dtype == torch.float32 and not tf32 else "tf32"
     sizes = (width_in, width_out, block_in, block_out, rows, step, strip, ceil_div(band, step))
-    return Config((*sizes, gather, precision), warps, stages)
+    layout = () if product == "outer" else (product == "transposed",)
+    return Config((*sizes, gather, precision, *layout), warps, stages)
 
 
 def _allows_tf32() -> bool:
@@ -258,13 +267,10 @@ def _operand(rows: Rows) -> _Operand:
     return (table, summed, side.node), (side.first_copied, side.node.numel(), side.first_summed)
 
 
-def _multiply(
-    segments: Segments, operand: _Operand, weight: Tensor, config: Config, transposed: bool
-) -> Tensor:
+def _multiply(segments: Segments, operand: _Operand, weight: Tensor, config: Config) -> Tensor:
     _, width, _, _, rows, _, strip, *_ = config.constants
     out = weight.new_empty(segments.num_rows, width)
     tiles = row_tiles(segments, rows, weight.device)
-    config = Config((*config.constants, transposed), config.num_warps, config.num_stages)
     programs = tiles.size(0) * ceil_div(width, strip)
     _matmul(programs, (*operand[0], weight, out, tiles), operand[1], config)
     return out
@@ -300,10 +306,10 @@ def segment_products(
     lefts = _operand(left) if wanted[1] or wanted[2] else None
     rights = None if right is None else _operand(right)
     if wanted[1] and lefts and rights:
-        outer = _multiply_outer(segments, lefts, rights, weight, _config(shape, *mode, True))
+        outer = _multiply_outer(segments, lefts, rights, weight, _config(shape, *mode, "outer"))
     if wanted[2] and lefts:
-        to_right = _multiply(segments, lefts, weight, _config(shape, *mode, False), False)
+        to_right = _multiply(segments, lefts, weight, _config(shape, *mode, "plain"))
     del lefts
     if wanted[0] and rights:
-        to_left = _multiply(segments, rights, weight, _config(flipped, *mode, False), True)
+        to_left = _multiply(segments, rights, weight, _config(flipped, *mode, "transposed"))
     return to_left, outer, to_right

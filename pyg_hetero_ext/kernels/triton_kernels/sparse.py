@@ -1,13 +1,12 @@
 """Sparse-dense products."""
 
 import functools
-from typing import NamedTuple
 
 import torch
 import triton.language as tl
 from torch import Tensor
 
-from pyg_hetero_ext.kernels.csr import Csr, count_up, offsets
+from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.kernels.memo import memoised
 from pyg_hetero_ext.kernels.triton_kernels.launch import (
     Config,
@@ -16,8 +15,9 @@ from pyg_hetero_ext.kernels.triton_kernels.launch import (
     power_of_two,
     unused,
 )
+from pyg_hetero_ext.kernels.triton_kernels.tiles import hub_pieces
 
-_LONGEST_SUM = 128
+_LONGEST_SUM = 64
 
 
 @Kernel
@@ -29,22 +29,28 @@ def _spmm(
     value: tl.tensor,
     edge: tl.tensor,
     weight: tl.tensor,
-    target: tl.tensor,
+    pieces: tl.tensor,
+    num_pieces: tl.int32,
     num_rows: tl.int32,
     has_value: tl.int32,
     has_weight: tl.int32,
-    has_target: tl.int32,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     ENTRIES: tl.constexpr,
     COLUMNS: tl.constexpr,
+    LONGEST: tl.constexpr,
 ) -> None:
+    """Sums the pieces of hubs, then the other rows. Without rows, it sums rows of ``x`` itself."""
     ACC: tl.constexpr = value.dtype.element_ty
     strips: tl.constexpr = (WIDTH + COLUMNS - 1) // COLUMNS
-    row = (tl.program_id(0) // strips * ROWS + tl.arange(0, ROWS))[:, None]
+    job = (tl.program_id(0) // strips * ROWS + tl.arange(0, ROWS))[:, None]
     column = (tl.program_id(0) % strips * COLUMNS + tl.arange(0, COLUMNS))[None, :]
-    start = tl.load(ptr + row, row < num_rows, 0)
-    length = tl.load(ptr + row + 1, row < num_rows, 0) - start
+    row = job - num_pieces
+    is_piece, is_row = row < 0, (row >= 0) & (row < num_rows)
+    start = tl.load(pieces + job * 3, is_piece, 0) + tl.load(ptr + row, is_row, 0)
+    length = tl.load(pieces + job * 3 + 1, is_piece, 0) + tl.load(ptr + row + 1, is_row, 0) - start
+    writes = is_piece | (is_row & (length <= LONGEST))
+    length = tl.where(writes, length, 0)
     longest = tl.max(length)
     total = tl.zeros((ROWS, COLUMNS), ACC)
     done = 0
@@ -53,85 +59,44 @@ def _spmm(
         for step in tl.static_range(ENTRIES):
             live = done + step < length
             entry = start + done + step
-            source = tl.load(col + entry, live, 0).to(tl.int64)
+            source = tl.load(col + entry, live & (num_rows > 0), entry).to(tl.int64)
             scale = tl.load(value + entry, live & (has_value != 0), 1)
             weighted = live & (has_weight != 0)
             scale *= tl.load(weight + tl.load(edge + entry, weighted, 0), weighted, 1)
             term = tl.load(x + source * WIDTH + column, live & (column < WIDTH), 0)
             total += scale * term.to(ACC)
         done += ENTRIES
-    moved = tl.load(target + row, (row < num_rows) & (has_target != 0), 0)
-    place = tl.where(has_target != 0, moved, row).to(tl.int64)
-    tl.store(out + place * WIDTH + column, total, (row < num_rows) & (column < WIDTH))
+    place = tl.load(pieces + job * 3 + 2, is_piece, row).to(tl.int64)
+    tl.store(out + place * WIDTH + column, total, writes & (column < WIDTH))
 
 
 @functools.cache
-def _spmm_config(width: int, dtype: torch.dtype) -> Config:
+def _spmm_config(width: int, dtype: torch.dtype, longest: int) -> Config:
     columns = power_of_two(width, 1, 128)
-    rows = min(max(2048 // dtype.itemsize // columns, 1), 128)
-    return Config((width, rows, 8, columns))
-
-
-class _Pass(NamedTuple):
-    """One launch: row ``i`` of the product goes to row ``target[i]`` of the output."""
-
-    matrix: Csr
-    target: Tensor | None
-
-
-@memoised
-def _passes(matrix: Csr) -> tuple[list[_Pass], int]:
-    """The launches and the output rows they need; hubs' partial sums go below the result."""
-    passes, used = [], matrix.num_rows
-    target = None
-    while matrix.longest > _LONGEST_SUM:
-        pieces = matrix.pieces(_LONGEST_SUM)
-        counts = pieces.merge.lengths()
-        if target is None:
-            target = count_up(0, matrix.num_rows, counts)
-        is_partial = (counts > 1).index_select(0, pieces.owner)
-        spare = is_partial.cumsum(0, dtype=torch.int32) + (used - 1)
-        whole = target.index_select(0, pieces.owner)
-        passes.append(_Pass(pieces.matrix, torch.where(is_partial, spare, whole)))
-        hubs = (counts > 1).nonzero().view(-1)
-        partials = count_up(used, int(spare[-1]) + 1, counts)
-        used += partials.numel()
-        matrix = Csr(offsets(counts.index_select(0, hubs)), partials, used)
-        target = target.index_select(0, hubs)
-    return [*passes, _Pass(matrix, target)], used
+    rows = min(1024 // dtype.itemsize // columns, 64)
+    return Config((width, rows, 4, columns, longest), num_warps=2)
 
 
 def spmm(matrix: Csr, x: Tensor, weight: Tensor | None = None) -> Tensor:
     """``matrix @ x`` for ``x`` of shape [cols, width]."""
-    width = x.size(1)
-    passes, used = _passes(matrix) if matrix.longest > _LONGEST_SUM else ([(matrix, None)], 0)
-    out = x.new_empty(used or matrix.num_rows, width)
-    config = _spmm_config(width, x.dtype)
-    _, rows, _, columns = config.constants
-    no_values = unused(torch.promote_types(x.dtype, torch.float32), x.device)
-    for part, target in passes:
-        _spmm(
-            ceil_div(part.num_rows, rows) * ceil_div(width, columns),
-            (
-                x,
-                out,
-                part.ptr,
-                part.col,
-                no_values if part.value is None else part.value,
-                part.col if weight is None else part.edge,
-                no_values if weight is None else weight,
-                part.ptr if target is None else target,
-            ),
-            (
-                part.num_rows,
-                int(part.value is not None),
-                int(weight is not None),
-                int(target is not None),
-            ),
-            config,
-        )
-        x, weight = out, None
-    return out.resize_(matrix.num_rows, width) if used else out
+    config = _spmm_config(x.size(1), x.dtype, _LONGEST_SUM)
+    width, rows, _, columns, _ = config.constants
+    levels, out_rows = hub_pieces(matrix, _LONGEST_SUM)
+    out = x.new_empty(out_rows, width)
+    no_values = unused(torch.float64 if x.dtype == torch.float64 else torch.float32, x.device)
+    entries = (
+        matrix.ptr,
+        matrix.col,
+        no_values if matrix.value is None else matrix.value,
+        matrix.col if weight is None else matrix.edge,
+        no_values if weight is None else weight,
+    )
+    scalars = (matrix.num_rows, int(matrix.value is not None), int(weight is not None))
+    for pieces, count in levels:
+        programs = ceil_div(count + scalars[0], rows) * ceil_div(width, columns)
+        _spmm(programs, (x, out, *entries, pieces), (count, *scalars), config)
+        x, scalars = out, (0, 0, 0)
+    return out.resize_(matrix.num_rows, width) if len(levels) > 1 else out
 
 
 @Kernel

@@ -1,4 +1,7 @@
-"""Tables of row tiles, which let one launch cover all relations."""
+"""Tables of work, which let one launch cover relations and rows of very different sizes.
+
+They are built on the host, where an operation costs far less than a launch.
+"""
 
 from typing import NamedTuple
 
@@ -6,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.kernels.memo import memoised
 from pyg_hetero_ext.kernels.segments import Segments
 
@@ -29,6 +33,30 @@ def row_tiles(segments: Segments, rows: int, device: torch.device) -> Tensor:
     sizes = np.array(segments.sizes, dtype=np.int64)
     start, stop, segment = _cut(sizes, -(-sizes // rows), rows)
     return _table(device, start, stop, np.array(segments.relations, dtype=np.int64)[segment])
+
+
+@memoised
+def hub_pieces(matrix: Csr, longest: int) -> tuple[list[tuple[Tensor, int]], int]:
+    """Per launch, a table (start, stop, output row) and its length; and the output rows needed.
+
+    The first launch sums pieces of the rows longer than ``longest`` into spare rows below the
+    result. Each later one sums pieces of the spare rows, until one piece is left of every hub.
+    """
+    ptr, used = matrix.ptr.cpu().numpy(), matrix.num_rows
+    hubs = np.flatnonzero(np.diff(ptr) > longest)
+    first, sizes = ptr[hubs].astype(np.int64), (ptr[hubs + 1] - ptr[hubs]).astype(np.int64)
+    levels, limit = [], longest
+    while len(hubs):
+        counts = -(-sizes // limit)
+        start, stop, hub = _cut(sizes, counts, limit)
+        shift = (first - (np.cumsum(sizes) - sizes))[hub]
+        is_partial = counts[hub] > 1
+        place = np.where(is_partial, used + np.cumsum(is_partial) - 1, hubs[hub])
+        levels.append((_table(matrix.ptr.device, start + shift, stop + shift, place), len(hub)))
+        hubs, sizes = hubs[counts > 1], counts[counts > 1]
+        first = used + np.cumsum(sizes) - sizes
+        used, limit = used + int(sizes.sum()), 2 * longest
+    return levels or [(matrix.ptr, 0)], used
 
 
 class OuterTiles(NamedTuple):

@@ -15,10 +15,13 @@ from pyg_hetero_ext.nn.terms.totals import (
     stack,
 )
 from pyg_hetero_ext.ops.precision import for_product
-from pyg_hetero_ext.ops.project import densify
+from pyg_hetero_ext.ops.project import densify, project
 from pyg_hetero_ext.ops.relational import relational_product
 from pyg_hetero_ext.plan.features import Features
 from pyg_hetero_ext.plan.graph import NORMS, Graph, Options
+
+# The multiplications that take about as long as the host needs for one relational product.
+_CALL_ON_CPU, _CALL_ON_GPU = 2**22, 2**33
 
 
 class LinearTerm(NamedTuple):
@@ -64,6 +67,8 @@ def add_linear(
     totals: Totals, jobs: list[Job], product: Callable[[LinearBatch], Tensor] | None = None
 ) -> None:
     """Runs the terms. A ``product`` replaces the fused one, and gets as few batches as can be."""
+    if product is None and len({job.term.weight.shape for job in jobs}) > 1:
+        jobs = _even_out_widths(totals, jobs)
     batches: dict[Hashable, list[Job]] = {}
     for at, job in enumerate(jobs):
         term = job.term
@@ -100,6 +105,25 @@ def add_linear(
 def _runs_alone(job: Job) -> bool:
     edges = job.adjacency.num_edges
     return job.term.x_src.is_cpu and edges >= ALONE_FROM and 2 * edges >= sum(job.size)
+
+
+def _even_out_widths(totals: Totals, jobs: list[Job]) -> list[Job]:
+    """Projects sources up front where that costs less than a call for each of their widths."""
+    evened, identities = [], {}
+    for job in jobs:
+        x, weight = job.term.x_src, job.term.weight
+        budget = _CALL_ON_CPU if x.is_cpu else _CALL_ON_GPU
+        cheap = (
+            x.size(0) * weight.numel() <= budget and x.size(0) <= 2 * job.adjacency.num_edges + 1024
+        )
+        if cheap and weight.dim() == 2 and weight.size(0) != weight.size(1):
+            width = weight.size(1)
+            if width not in identities:
+                identities[width] = torch.eye(width, dtype=weight.dtype, device=weight.device)
+            x = project(x, totals.features(totals.number(x)), weight)
+            job = job._replace(term=job.term._replace(x_src=x, weight=identities[width]))
+        evened.append(job)
+    return evened
 
 
 def _starts(sizes: dict[Any, int]) -> tuple[dict[Any, int], int]:
