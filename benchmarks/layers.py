@@ -50,6 +50,7 @@ class _LoopScaled(pyg.RGCNConv):
     """PyG's layers take no edge values; this and the next are how its users add them."""
 
     def forward(self, x, edge_index, edge_type, edge_attr):
+        # propagate_type: (x: Tensor, edge_attr: Tensor)
         out = torch.addmm(self.bias, x, self.root)
         for relation, weight in enumerate(self.weight):
             mask = edge_type == relation
@@ -62,6 +63,7 @@ class _LoopScaled(pyg.RGCNConv):
 
 class _PerEdgeScaled(pyg.RGCNConv):
     def forward(self, x, edge_index, edge_type, edge_attr):
+        # propagate_type: (x: Tensor, edge_type: Tensor, edge_attr: Tensor)
         out = self.propagate(edge_index, x=x, edge_type=edge_type, edge_attr=edge_attr)
         return out + torch.addmm(self.bias, x, self.root)
 

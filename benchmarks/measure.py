@@ -13,8 +13,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-# Peers add in bfloat16, and hubs then lose most of their digits.
-TOLERANCE = {torch.float32: 1e-3, torch.bfloat16: 0.25}
+# One ReLU on the other side of zero moves a float32 gradient by 1e-3. In bfloat16 the peers
+# also add in it, and hubs then lose most of their digits.
+TOLERANCE = {torch.float32: 5e-3, torch.bfloat16: 0.25}
 SAMPLE = 50_000
 
 

@@ -188,7 +188,7 @@ class HANConv(FusedConv):
             incoming = [edge_type for edge_type in edge_types if edge_type[2] == kind]
             graphs = self._graphs_of(batch_dict, kind, hidden[kind])
             if semantic_weights_dict is None:
-                beta = semantic_weights(blocks[kind], self.k_lin, self.q, graphs)
+                beta = semantic_weights(blocks[kind], self._key, self.q, graphs)
             else:
                 beta = _given_weights(
                     semantic_weights_dict, incoming, order[kind], graphs, hidden[kind]
@@ -228,6 +228,9 @@ class HANConv(FusedConv):
         x = schema.features_of(x_dict, kind)
         schema.require_channels(self.in_channels, [kind])
         return apply_linear(self.proj[kind], ("x_dict", kind), x)
+
+    def _key(self, z: Tensor) -> Tensor:
+        return apply_linear(self.k_lin, "the output of act", z)
 
     def _job(self, kind: EdgeType, hidden: dict[NodeType, Tensor], edges: Any) -> Job:
         src, dst, key = hidden[kind[0]], hidden[kind[2]], self._edge_keys[kind]

@@ -27,13 +27,21 @@ def semantic_weights(
     if batch is None and len(blocks) == 1 and blocks[0].size(1) == 1:
         # A lone relation's weight is one. No rows are scored, which gives zero gradients.
         return (key(blocks[0][:0, 0]).sum(0, keepdim=True) * q).sum(1).exp().to(blocks[0].dtype)
-    scores = [torch.tanh(key(block)) @ q.view(-1) for block in blocks]
+    scores = [
+        (_tanh(key(block.flatten(0, 1))) @ q.view(-1)).view(block.shape[:2]) for block in blocks
+    ]
     per_node = scores[0] if len(scores) == 1 else torch.cat(scores, 1)
     if batch is None:
         total = per_node.sum(0, dtype=sum_dtype(per_node.dtype))
         return (total / max(per_node.size(0), 1)).softmax(0).to(per_node.dtype)
     mean = scatter(order_free(per_node), batch.long(), reduce="mean")
     return mean.softmax(1).to(per_node.dtype)
+
+
+def _tanh(x: Tensor) -> Tensor:
+    if x.is_cpu and x.element_size() >= 4:  # There, sigmoid is up to ten times as fast.
+        return (2 * x).sigmoid_().sub(0.5).mul_(2)
+    return x.tanh()
 
 
 def order_free(terms: Tensor) -> Tensor:

@@ -1,10 +1,11 @@
-"""``x @ weight`` that skips the zeros of ``x``."""
+"""``x @ weight``, skipping the zeros of ``x`` or using the faster dense kernel where that pays."""
 
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
+from pyg_hetero_ext.kernels.dense import matmul, suits_onednn
 from pyg_hetero_ext.ops.multilinear import Multilinear
 from pyg_hetero_ext.ops.operator import Call, Operands
 from pyg_hetero_ext.ops.precision import for_product
@@ -23,20 +24,22 @@ def project(
     weight = for_product(weight)
     if features is None:
         x = for_product(densify(x))
-        return torch.mm(x, weight) if base is None else base.addmm_(x, weight)
+        if not suits_onednn(x.size(0), weight):
+            return torch.mm(x, weight) if base is None else base.addmm_(x, weight)
     out = _product(Graph(Options()), x, weight, features=features)
     return out if base is None else base.add_(out)
 
 
-def _partials(
-    backend: ModuleType, call: Call, x: Tensor, weight: Tensor, grad: Tensor | None
-) -> Operands:
-    assert call.features is not None
-    matrix = call.features.matrix(weight.dtype)
-    _, wants_weight, wants_out = call.flags
+def _partials(backend: ModuleType, call: Call, x: Tensor, weight: Tensor, grad: Tensor) -> Operands:
+    matrix = None if call.features is None else call.features.matrix(weight.dtype)
+    wants_x, wants_weight, wants_out = call.flags
     if matrix is None:
         x = x.to(weight.dtype)
-        return None, x.t() @ grad if wants_weight else None, x @ weight if wants_out else None
+        return (
+            matmul(grad, weight.t()) if wants_x else None,
+            x.t() @ grad if wants_weight else None,
+            matmul(x, weight) if wants_out else None,
+        )
     return (
         None,
         backend.spmm(matrix.transposed, grad) if wants_weight else None,

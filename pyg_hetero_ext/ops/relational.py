@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pyg_hetero_ext.kernels.dense import empty
 from pyg_hetero_ext.kernels.segments import Rows, Side
 from pyg_hetero_ext.ops.degree import edge_coefficients
 from pyg_hetero_ext.ops.multilinear import Multilinear
@@ -150,7 +151,7 @@ def _lookup_partials(
     # Bases go a few at a time: there is an entry for each slot and basis.
     count = table.size(0)
     step = count if comp is None else max(backend.TILE_ENTRIES // (plan.segments.num_rows + 1), 1)
-    to_table = torch.empty_like(table) if wants_table and step < count else None
+    to_table = empty(table, *table.shape) if wants_table and step < count else None
     to_comp, slots = [], None
     for first in range(0, count, step):
         part = table[first : first + step]

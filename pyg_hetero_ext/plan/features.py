@@ -5,14 +5,14 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from pyg_hetero_ext.kernels.csr import Csr, stable_sort
+from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.kernels.memo import memoised
 from pyg_hetero_ext.plan.relational import RelationalPlan
 
 # A non-zero costs about as much to index as 64 elements cost to multiply.
 _MAX_DENSITY = 1 / 64
 _MIN_WIDTH, _MIN_ELEMENTS, _SAMPLE_ROWS = 256, 2**19, 32
-_DEPTH, _LANES = 16, 64
+_RUN_BYTES, _RUNS_AT_ONCE = 256, 2**14
 
 
 class Features:
@@ -76,20 +76,20 @@ class Features:
 
 
 def _nonzero_positions(flat: Tensor) -> Tensor | None:
-    """Like ``flat.nonzero()``, at the speed of memory; ``None`` if there are too many.
+    """Like ``flat.nonzero()``, but faster; ``None`` if there are too many.
 
-    A bytewise maximum down columns of ``_DEPTH`` elements vectorises, and is zero only if all
-    of them are. Only the other columns are then searched.
+    The largest byte of a run of elements is quick to find, and is zero only if they all are.
+    Only the other runs are then searched.
     """
-    body = flat.numel() // (_DEPTH * _LANES) * (_DEPTH * _LANES)
-    blocks = flat[:body].view(-1, _DEPTH, _LANES)
-    word = {2: torch.int16, 4: torch.int32, 8: torch.int64}[flat.element_size()]
-    occupied = blocks.view(torch.uint8).amax(1).view(word).view(-1).nonzero().view(-1)
-    if occupied.numel() > flat.numel() * 2 * _MAX_DENSITY:
-        return None
-    top = occupied + occupied // _LANES * (_LANES * (_DEPTH - 1))
-    columns = flat.as_strided((body - (_DEPTH - 1) * _LANES, _DEPTH), (1, _LANES))
-    column, depth = columns[top].nonzero().unbind(1)
-    found = top.index_select(0, column).add_(depth, alpha=_LANES)
-    tail = flat[body:].nonzero().view(-1) + body
-    return stable_sort(torch.cat([found, tail]), flat.numel())[0]
+    length = _RUN_BYTES // flat.element_size()
+    body = flat.numel() // length * length
+    runs = flat[:body].view(-1, length)
+    occupied = runs.view(torch.uint8).amax(1).nonzero().view(-1)
+    found, count = [], 0
+    for some in occupied.split(_RUNS_AT_ONCE):
+        position = runs.index_select(0, some).view(-1).nonzero().view(-1)
+        found.append(some.index_select(0, position // length).mul_(length).add_(position % length))
+        count += position.numel()
+        if count > flat.numel() * 2 * _MAX_DENSITY:
+            return None
+    return torch.cat([*found, flat[body:].nonzero().view(-1) + body])

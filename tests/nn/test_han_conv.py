@@ -7,7 +7,7 @@ from torch_geometric.explain.algorithm.utils import set_hetero_masks
 from torch_geometric.nn.conv.han_conv import group
 
 from pyg_hetero_ext.nn import HANConv, SemanticAttention
-from pyg_hetero_ext.nn.terms import attention
+from pyg_hetero_ext.nn.terms import totals
 from tests.helpers import (
     METADATA,
     assert_close,
@@ -40,7 +40,7 @@ def node_level(conv, x, edges, kind, kept=1):
 @pytest.mark.parametrize("path", ["batched", "alone", "subclass"])
 @pytest.mark.parametrize("change", ["none", "absent", "empty"])
 def test_equals_pyg(device, monkeypatch, path, change):
-    monkeypatch.setattr(attention, "ALONE_FROM", 1 if path == "alone" else 10**9)
+    monkeypatch.setattr(totals, "ALONE_FROM", 1 if path == "alone" else 10**9)
     x, edges = hetero_graph({"a": 6, "b": 3, "c": 1})
     edges = dict(reversed(edges.items()))
     if change == "absent":

@@ -4,7 +4,7 @@ from torch_geometric.data import HeteroData
 from torch_geometric.utils import coalesce, scatter, to_torch_csr_tensor
 
 from pyg_hetero_ext.nn import HeteroRGCNConv, NodeEncoder, layer_targets
-from pyg_hetero_ext.nn.terms import linear
+from pyg_hetero_ext.nn.terms import linear, totals
 from tests.helpers import (
     METADATA,
     SIZES,
@@ -58,7 +58,7 @@ class Subclass(HeteroRGCNConv):
 )
 def test_matches_the_dense_formula(device, monkeypatch, path, widths, options):
     if path == "alone":
-        monkeypatch.setattr(linear, "ALONE_FROM", 1)
+        monkeypatch.setattr(totals, "ALONE_FROM", 1)
         monkeypatch.setattr(linear, "_CALL_ON_CPU", 0)
     x, edges = hetero_graph(widths)
     weights = {kind: torch.rand(25) + 0.5 for kind in METADATA[1][:3]}

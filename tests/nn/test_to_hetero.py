@@ -77,6 +77,13 @@ def test_layers_equal_pyg(device, layer, aggr):
     )
 
 
+@pytest.mark.parametrize("layer", ["sage", "gat"])
+@pytest.mark.parametrize("alone_from", [1, 60])
+def test_relations_and_destinations_that_run_apart(monkeypatch, layer, alone_from):
+    monkeypatch.setattr("pyg_hetero_ext.nn.terms.totals.ALONE_FROM", alone_from)
+    assert_same_conversion(Net(layer), *hetero_graph())
+
+
 @given(st.data())
 def test_random_schemas_equal_pyg(data):
     node_types = list("abcd"[: data.draw(st.integers(1, 4))])

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyg_hetero_ext import kernels
-from pyg_hetero_ext.kernels import torch_kernels
+from pyg_hetero_ext.kernels import dense, torch_kernels
 from pyg_hetero_ext.kernels.torch_kernels import matmul
 from pyg_hetero_ext.nn import RGCNConv
 from tests.helpers import (
@@ -136,9 +136,14 @@ def test_hubs_and_long_relations(kernel_device, monkeypatch):
 def test_relations_span_chunks(monkeypatch, options):
     monkeypatch.setattr(matmul, "_CHUNK_ELEMENTS", 1)
     monkeypatch.setattr(matmul, "_CHUNK_ROWS", 4)
-    monkeypatch.setattr(matmul, "_HUGE_PAGES_FROM", 1)
+    monkeypatch.setattr(dense, "_HUGE_PAGES_FROM", 1)
     conv = RGCNConv(6, 4, 5, **options)
     check(conv, "mean", torch.randn(17, 6), typed_edges(), True, torch.float64, "cpu")
+
+
+def test_large_float32_products(monkeypatch):
+    monkeypatch.setattr(dense, "_ONEDNN_FROM", 1)
+    check(RGCNConv(7, 5, 5), "mean", torch.randn(17, 7), typed_edges(), True, torch.float32, "cpu")
 
 
 def test_a_hub_of_200_000_edges_keeps_its_digits(device):

@@ -9,20 +9,23 @@ from collections.abc import Iterator
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from pyg_hetero_ext.kernels.csr import Csr, count_up
+from pyg_hetero_ext.kernels.dense import empty
 from pyg_hetero_ext.kernels.memo import memoised
 from pyg_hetero_ext.kernels.softmax import AttentionGrads, Logits, Softmax
 from pyg_hetero_ext.kernels.torch_kernels.sparse import bag, sddmm
 
-_TILE_ELEMENTS = 2**18
+_TILE_ELEMENTS, _LONG_ROW = 2**18, 32
 
 
 class _Tile(NamedTuple):
     rows: slice
+    ptr: Tensor
     row: Tensor  # [heads, edges], counted from the tile's first row
     col: Tensor  # [heads, edges]
     edge: Tensor  # [edges]
@@ -49,7 +52,7 @@ def _tiles(matrix: Csr, heads: int, channels: int) -> Iterator[_Tile]:
         ptr = F.pad((part.ptr[1:] + head * count).view(-1), (1, 0))
         per_head = Csr(ptr, (part.col * heads + head).view(-1), part.num_cols * heads)
         row, col = (index.long().expand(heads, count) for index in (part.rows(), part.col))
-        yield _Tile(slice(start, stop), row, col, part.edge, per_head)
+        yield _Tile(slice(start, stop), part.ptr, row, col, part.edge, per_head)
 
 
 def _raw_logits(tile: _Tile, of_rows: Tensor, of_cols: Tensor, of_edges: Tensor | None) -> Tensor:
@@ -61,6 +64,19 @@ def _exp_(x: Tensor) -> Tensor:
     return x.mul_(math.log2(math.e)).exp2_()  # Twice as fast as exp_ on the CPU.
 
 
+def _reduce_rows(tile: _Tile, per_edge: Tensor, into: Tensor, reduce: str) -> Tensor:
+    """Writes each row's "sum" or "amax" to its column of ``into``; empty rows keep their value."""
+    into = into[:, tile.rows]
+    if not per_edge.is_cpu or per_edge.size(1) < _LONG_ROW * into.size(1):
+        return into.scatter_reduce_(1, tile.row, per_edge, reduce)
+    # A scatter waits for each addition to the same cell; NumPy vectorises along a long row.
+    ptr = tile.ptr.numpy()
+    filled = np.flatnonzero(np.diff(ptr))
+    operation = np.add if reduce == "sum" else np.maximum
+    into.numpy()[:, filled] = operation.reduceat(per_edge.numpy(), ptr[filled], 1)
+    return into
+
+
 def _weighted_sum(tile: _Tile, weight: Tensor, table: Tensor) -> Tensor:
     """[rows, heads, channels] from weights [heads, edges] and a table [cols, heads, channels]."""
     sums = bag(table.flatten(0, 1), tile.per_head.ptr, tile.per_head.col, weight.view(-1))
@@ -70,15 +86,15 @@ def _weighted_sum(tile: _Tile, weight: Tensor, table: Tensor) -> Tensor:
 def attention_forward(by_dst: Csr, values: Tensor, logits: Logits) -> tuple[Tensor, Softmax]:
     """The attention-weighted sums [destinations, heads, channels] of ``values``."""
     _, heads, channels = values.shape
-    out = values.new_empty(by_dst.num_rows, heads, channels)
+    out = empty(values, by_dst.num_rows, heads, channels)
     peak = values.new_full((heads, by_dst.num_rows), -math.inf)
     total = values.new_zeros(heads, by_dst.num_rows)
     src, dst = logits.src.t().contiguous(), logits.dst.t().contiguous()
     for tile in _tiles(by_dst, heads, channels):
         logit = F.leaky_relu_(_raw_logits(tile, dst, src, logits.edge), logits.slope)
-        peaks = peak[:, tile.rows].scatter_reduce_(1, tile.row, logit, "amax")
+        peaks = _reduce_rows(tile, logit, peak, "amax")
         weight = _exp_(logit.sub_(peaks.gather(1, tile.row)))
-        totals = total[:, tile.rows].scatter_add_(1, tile.row, weight).clamp_(min=1)
+        totals = _reduce_rows(tile, weight, total, "sum").clamp_(min=1)
         if logits.keys is not None:
             weight *= logits.kept(tile.edge)
         scale = (logits.rescale / totals).t().unsqueeze(2)
@@ -101,7 +117,7 @@ def attention_backward(
         per_node.t().contiguous()
         for per_node in (logits.src, logits.dst, softmax.peak, 1 / softmax.total, mean_dot)
     )
-    grad_values = torch.empty_like(values)
+    grad_values = empty(values, *values.shape)
     grad_edge = None if logits.edge is None else torch.empty_like(logits.edge)
     grad_src, grad_dst = torch.zeros_like(src), dst.new_zeros(heads, by_dst.num_rows)
     for tile in _tiles(by_src, heads, channels):
@@ -116,7 +132,7 @@ def attention_backward(
         dot = sddmm(tile.per_head, own, grad.flatten(0, 1)).view_as(alpha)
         grad_logit = dot.mul_(kept).addcmul_(alpha, mean_dot.gather(1, tile.col), value=-1)
         grad_raw = torch.ops.aten.leaky_relu_backward(grad_logit, raw, logits.slope, False)
-        grad_src[:, tile.rows].scatter_add_(1, tile.row, grad_raw)
+        _reduce_rows(tile, grad_raw, grad_src, "sum")
         grad_dst.scatter_add_(1, tile.col, grad_raw)
         if grad_edge is not None:
             grad_edge.index_copy_(0, tile.edge.long(), grad_raw.t())

@@ -1,45 +1,20 @@
 """Segment matmuls, over chunks of slots that stay in cache."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_hetero_ext.kernels.memo import memoised
+from pyg_hetero_ext.kernels.dense import empty, matmul, suits_onednn
 from pyg_hetero_ext.kernels.segments import Rows, Segments
+from pyg_hetero_ext.kernels.torch_kernels.chunks import Chunk, Padded, chunks_of, set_short_apart
 from pyg_hetero_ext.kernels.torch_kernels.sparse import spmm
 
 _CHUNK_ELEMENTS, _CHUNK_ROWS = 2**19, 2048
-_HUGE_PAGES_FROM = 2**25
+_SHORT_WORK = 2**17  # Multiplications that take about as long as calling mm does.
 
 
-@dataclass(eq=False)
-class _Chunk:
-    start: int
-    stop: int
-    sizes: list[int] = field(default_factory=list)
-    relations: list[int] = field(default_factory=list)
-
-
-@memoised
-def _chunks(segments: Segments, max_rows: int) -> list[_Chunk]:
-    chunks: list[_Chunk] = []
-    row = 0
-    for size, relation in zip(segments.sizes, segments.relations, strict=True):
-        for done in range(0, size, max_rows):
-            count = min(size - done, max_rows)
-            if not chunks or row == segments.boundary or row + count > chunks[-1].start + max_rows:
-                chunks.append(_Chunk(row, row))
-            row += count
-            chunks[-1].stop = row
-            chunks[-1].sizes.append(count)
-            chunks[-1].relations.append(relation)
-    return chunks
-
-
-def _form_rows(rows: Rows, chunk: _Chunk) -> Tensor:
+def _form_rows(rows: Rows, chunk: Chunk) -> Tensor:
     side, count = rows.side, chunk.stop - chunk.start
     if side is None:
         return rows.table[chunk.start : chunk.stop]
@@ -52,16 +27,6 @@ def _form_rows(rows: Rows, chunk: _Chunk) -> Tensor:
     return spmm(matrix, rows.table, rows.edge_weight)
 
 
-def _empty(rows: int, width: int, like: Tensor) -> Tensor:
-    size = rows * width * like.element_size()
-    if like.is_cpu and size >= _HUGE_PAGES_FROM:
-        # NumPy asks for huge pages, which makes first touching the memory far cheaper.
-        return like.new_empty(0).set_(
-            torch.from_numpy(np.empty(size, np.uint8)).untyped_storage(), 0, (rows, width)
-        )
-    return like.new_empty(rows, width)
-
-
 def segment_products(
     segments: Segments, left: Rows, weight: Tensor, right: Rows | None, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
@@ -71,12 +36,12 @@ def segment_products(
     """
     _, blocks, block_in, block_out = weight.shape
     width_in, width_out = blocks * block_in, blocks * block_out
-    to_left = _empty(segments.num_rows, width_in, weight) if wanted[0] else None
-    outer = torch.zeros_like(weight) if wanted[1] else None
-    to_right = _empty(segments.num_rows, width_out, weight) if wanted[2] else None
+    to_left = empty(weight, segments.num_rows, width_in) if wanted[0] else None
+    outer = empty(weight, *weight.shape).zero_() if wanted[1] else None
+    to_right = empty(weight, segments.num_rows, width_out) if wanted[2] else None
     multiply = _multiply_dense if blocks == 1 else _multiply_blocks
     max_rows = max(_CHUNK_ELEMENTS // max(width_in, width_out, 1), _CHUNK_ROWS)
-    for chunk in _chunks(segments, max_rows):
+    for chunk in chunks_of(segments, max_rows):
         multiply(
             chunk,
             _form_rows(left, chunk) if wanted[1] or wanted[2] else None,
@@ -89,12 +54,8 @@ def segment_products(
     return to_left, outer, to_right
 
 
-def _split(rows: Tensor | None, chunk: _Chunk) -> Sequence[Tensor]:
-    return () if rows is None else rows.split_with_sizes(chunk.sizes)
-
-
 def _multiply_dense(
-    chunk: _Chunk,
+    chunk: Chunk,
     left: Tensor | None,
     weight: Tensor,
     right: Tensor | None,
@@ -102,23 +63,47 @@ def _multiply_dense(
     outer: Tensor | None,
     to_right: Tensor | None,
 ) -> None:
-    rights = _split(right, chunk)
-    if to_right is not None:
-        matrices = weight.squeeze(1)
-        for r, a, out in zip(chunk.relations, _split(left, chunk), _split(to_right, chunk)):
-            torch.mm(a, matrices[r], out=out)
-    if to_left is not None:
-        matrices = weight.squeeze(1).mT
-        for r, b, out in zip(chunk.relations, rights, _split(to_left, chunk)):
-            torch.mm(b, matrices[r], out=out)
-    if outer is not None and left is not None:
-        matrices = outer.squeeze(1)
-        for r, a, b in zip(chunk.relations, left.t().split_with_sizes(chunk.sizes, 1), rights):
-            matrices[r].addmm_(a, b)
+    weight, outer = weight.squeeze(1), None if outer is None else outer.squeeze(1)
+    cells = weight.size(1) * weight.size(2)
+    short, long = set_short_apart(chunk, min(_SHORT_WORK // max(cells, 1), 64), weight.device)
+    if short is not None:
+        _multiply_padded(short, left, weight, right, to_left, outer, to_right)
+    multiply = matmul if suits_onednn(chunk.stop - chunk.start, weight) else torch.mm
+    for relation, rows in long:
+        a, b = None if left is None else left[rows], None if right is None else right[rows]
+        if to_right is not None:
+            multiply(a, weight[relation], out=to_right[rows])
+        if to_left is not None:
+            multiply(b, weight[relation].t(), out=to_left[rows])
+        if outer is not None:
+            outer[relation].addmm_(a.t(), b)
+
+
+def _multiply_padded(
+    short: Padded,
+    left: Tensor | None,
+    weight: Tensor,
+    right: Tensor | None,
+    to_left: Tensor | None,
+    outer: Tensor | None,
+    to_right: Tensor | None,
+) -> None:
+    """One ``bmm`` for many short segments, each of which would not repay a call of its own."""
+    a, b = (
+        None if rows is None else rows.index_select(0, short.source).unflatten(0, short.shape)
+        for rows in (left, right)
+    )
+    matrices = weight.index_select(0, short.relations)
+    for out, rows, factor in ((to_right, a, matrices), (to_left, b, matrices.mT)):
+        if out is not None:
+            product = torch.bmm(rows, factor).flatten(0, 1)
+            out.index_copy_(0, short.rows, product.index_select(0, short.real))
+    if outer is not None:
+        outer.index_add_(0, short.relations, torch.bmm(a.mT, b.mul_(short.is_real)))
 
 
 def _multiply_blocks(
-    chunk: _Chunk,
+    chunk: Chunk,
     left: Tensor | None,
     weight: Tensor,
     right: Tensor | None,

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from pyg_hetero_ext.kernels.softmax import Logits
 from pyg_hetero_ext.nn.terms.totals import (
-    ALONE_FROM,
     Job,
     Totals,
     concatenate,
     edge_argument,
+    separate,
 )
 from pyg_hetero_ext.ops.attention import attend, make_logits
 from pyg_hetero_ext.ops.project import project
@@ -90,14 +90,18 @@ def attention_batches(
     totals: Totals, jobs: list[Job], together: bool = False
 ) -> list[AttentionBatch]:
     batches: dict[Hashable, list[Job]] = {}
-    for at, job in enumerate(jobs):
+    calls = separate(jobs, lambda some: 0 if together else _work(some))
+    for call, job in zip(calls, jobs, strict=True):
         term = job.term
-        large = term.x_src.is_cpu and job.adjacency.num_edges + sum(job.size) >= ALONE_FROM
         options = (term.negative_slope, term.dropout, term.concat, *term.att_src.shape)
         absent = (term.edge_logit is None, term.weight_src is None)
-        key = (at if large and not together else -1, *options, *absent)
+        key = (call, *options, *absent)
         batches.setdefault(key, []).append(job)
     return [_join(totals, members) for members in batches.values()]
+
+
+def _work(jobs: list[Job]) -> int:
+    return sum([job.adjacency.num_edges + sum(job.size) for job in jobs])
 
 
 def add_attention(totals: Totals, batches: list[AttentionBatch]) -> None:

@@ -7,11 +7,11 @@ import torch
 from torch import Tensor
 
 from pyg_hetero_ext.nn.terms.totals import (
-    ALONE_FROM,
     Job,
     Totals,
     concatenate,
     edge_argument,
+    separate,
     stack,
 )
 from pyg_hetero_ext.ops.precision import for_product
@@ -70,15 +70,15 @@ def add_linear(
     if product is None and len({job.term.weight.shape for job in jobs}) > 1:
         jobs = _even_out_widths(totals, jobs)
     batches: dict[Hashable, list[Job]] = {}
-    for at, job in enumerate(jobs):
+    calls = separate(jobs, lambda some: _work(totals, some) if product is None else 0)
+    for call, job in zip(calls, jobs, strict=True):
         term = job.term
         if term.norm not in NORMS:
             raise ValueError(f"norm must be one of {NORMS}, got {term.norm!r}")
         source = totals.number(term.x_src)
         skips_zeros = product is None and totals.features(source) is not None
-        alone = product is None and _runs_alone(job)
         key = (
-            at if alone else -1,
+            call,
             source if skips_zeros else -1,
             term.norm,
             term.edge_weight is None,
@@ -102,9 +102,11 @@ def add_linear(
             totals.add(group, part)
 
 
-def _runs_alone(job: Job) -> bool:
-    edges = job.adjacency.num_edges
-    return job.term.x_src.is_cpu and edges >= ALONE_FROM and 2 * edges >= sum(job.size)
+def _work(totals: Totals, jobs: list[Job]) -> int:
+    """The edges, unless a call of their own would spend more on passing over the nodes."""
+    edges = sum([job.adjacency.num_edges for job in jobs])
+    sources = {totals.number(job.term.x_src): job.size[0] for job in jobs}
+    return edges if 2 * edges >= sum(sources.values()) + jobs[0].size[1] else 0
 
 
 def _even_out_widths(totals: Totals, jobs: list[Job]) -> list[Job]:

@@ -1,6 +1,6 @@
 """The state of one call of a layer: its distinct inputs, and its outputs as they add up."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -10,8 +10,7 @@ from pyg_hetero_ext.ops.project import project
 from pyg_hetero_ext.plan.adjacency import Adjacency, read_adjacency
 from pyg_hetero_ext.plan.features import Features
 
-# On the CPU, a relation with this much work gains nothing from sharing a call. Run alone it
-# needs no concatenation, and autograd skips it if the loss does not depend on it.
+# On the CPU, this much work gains nothing from sharing a call with more.
 ALONE_FROM = 8192
 
 
@@ -32,6 +31,28 @@ class Job(NamedTuple):
     def size(self) -> tuple[int, int]:
         term = self.term
         return term.x_src.size(0), term.num_dst if term.x_dst is None else term.x_dst.size(0)
+
+
+def separate(jobs: list[Job], work: Callable[[list[Job]], int]) -> list[int]:
+    """A number for each job; only jobs with the same number share a call.
+
+    On the CPU, a large relation runs alone, which needs no concatenation; then so does a node
+    type with much incoming work. Autograd skips whichever of them the loss does not depend on.
+    """
+    numbers = [-1] * len(jobs)
+    if len(jobs) < 2 or not jobs[0].term.x_src.is_cpu:
+        return numbers
+    by_destination: dict[Any, list[int]] = {}
+    for at, job in enumerate(jobs):
+        if work([job]) >= ALONE_FROM:
+            numbers[at] = at
+        else:
+            by_destination.setdefault(job.key[2], []).append(at)
+    for members in by_destination.values():
+        if work([jobs[at] for at in members]) >= ALONE_FROM:
+            for at in members:
+                numbers[at] = members[0]
+    return numbers
 
 
 def edge_argument(key: Any) -> Any:

@@ -1,0 +1,34 @@
+"""Dense products and buffers, which are plain torch on every back end."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_HUGE_PAGES_FROM = 2**23
+_ONEDNN_FROM = 2**24  # Multiplications; fewer do not repay setting it up for a new shape.
+_HAS_ONEDNN = (
+    torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
+)
+
+
+def empty(like: Tensor, *shape: int) -> Tensor:
+    size = like.element_size() * torch.Size(shape).numel()
+    if size < _HUGE_PAGES_FROM or not like.is_cpu:
+        return like.new_empty(shape)
+    # NumPy asks for huge pages, which makes first touching the memory far cheaper.
+    return like.new_empty(0).set_(
+        torch.from_numpy(np.empty(size, np.uint8)).untyped_storage(), 0, shape
+    )
+
+
+def suits_onednn(rows: int, weight: Tensor) -> bool:
+    """oneDNN multiplies float32 twice as fast as MKL does on AMD's processors."""
+    large = rows * weight.size(-2) * weight.size(-1) >= _ONEDNN_FROM
+    return large and _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32
+
+
+def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    if not (suits_onednn(a.size(0), b) and torch.backends.mkldnn.enabled):
+        return torch.mm(a, b, out=out)
+    product = torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], "")
+    return product if out is None else out.copy_(product)

@@ -1,0 +1,137 @@
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from torch_geometric import nn as pyg
+from torch_geometric.data import HeteroData
+
+from pyg_hetero_ext import nn
+from pyg_hetero_ext.experiments import Task, load_task, make_recipe, train
+from pyg_hetero_ext.experiments.synthetic import synthetic_dblp
+from tests.helpers import Stack, needs
+
+METADATA = (["a", "type"], [("a", "v1.0", "type")])
+
+
+def semantic_model():
+    model = nn.to_hetero(
+        Stack(pyg.GCNConv(3, 4), torch.nn.Linear(4, 2, False)), METADATA, "semantic"
+    )
+    model({"a": torch.ones(1, 3), "type": torch.ones(1, 3)}, {})
+    return model
+
+
+def encoder():
+    return nn.NodeEncoder(HeteroData(a={"x": torch.ones(2, 3)}, b={"num_nodes": 5}), 4)
+
+
+ROOTS = "root.a 6 4, root.<type> 6 4, bias.a 4, bias.<type> 4"
+
+
+@pytest.mark.parametrize(
+    ("build", "layout"),
+    [
+        (lambda: nn.RGCNConv(6, 4, 3), "weight 3 6 4, root 6 4, bias 4"),
+        (lambda: nn.RGCNConv(6, 4, 3, 2), "weight 2 6 4, comp 3 2, root 6 4, bias 4"),
+        (lambda: nn.RGCNConv(6, 4, 3, num_blocks=2), "weight 3 2 3 2, root 6 4, bias 4"),
+        (lambda: nn.HeteroRGCNConv(6, 4, METADATA), f"weight.a__v1#0__type 6 4, {ROOTS}"),
+        (
+            lambda: nn.HeteroRGCNConv(6, 4, METADATA, 2),
+            f"basis 2 6 4, comp.a__v1#0__type 2, {ROOTS}",
+        ),
+        (
+            lambda: nn.HeteroRGCNConv(6, 4, METADATA, None, 2),
+            f"weight.a__v1#0__type 2 3 2, {ROOTS}",
+        ),
+        (
+            lambda: nn.GATConv(6, 4, 2, edge_dim=3, residual=True),
+            "att_src 1 2 4, att_dst 1 2 4, att_edge 1 2 4, bias 8, lin.weight 8 6, "
+            "lin_edge.weight 8 3, res.weight 8 6",
+        ),
+        (
+            lambda: nn.HANConv(6, 4, METADATA, 2, semantic_channels=5),
+            "q 1 5, k_lin.weight 5 4, k_lin.bias 5, proj.a.weight 4 6, proj.a.bias 4, "
+            "proj.<type>.weight 4 6, proj.<type>.bias 4, lin_src.a__v1#0__type 1 2 2, "
+            "lin_dst.a__v1#0__type 1 2 2",
+        ),
+        (lambda: nn.SemanticAttention(4, 5), "weight 5 4, bias 5, q 1 5"),
+        (encoder, "lins.a.weight 4 3, lins.a.bias 4, embeddings.b.weight 5 4"),
+        (
+            lambda: nn.HeteroConv({("a", "x.y", "a"): pyg.GCNConv(3, 4, bias=False)}),
+            "convs.<a___x#y___a>.lin.weight 4 3",
+        ),
+        (
+            semantic_model,
+            "conv.a__v1#0__type.bias 4, conv.a__v1#0__type.lin.weight 4 3, conv.a.bias 4, "
+            "conv.a.lin.weight 4 3, rest.0.a.weight 2 4, rest.0.<type>.weight 2 4, "
+            "semantic_attention.conv.weight 4 4, semantic_attention.conv.bias 4, "
+            "semantic_attention.conv.q 1 4",
+        ),
+        (
+            lambda: nn.to_hetero(
+                Stack(pyg.GCNConv(3, 4, bias=False)),
+                (["a"], [("a", "x y", "a"), ("a", "x-y", "a")]),
+            ),
+            "conv.a__x_y__a<a,x%20y,a>.lin.weight 4 3, conv.a__x_y__a<a,x-y,a>.lin.weight 4 3",
+        ),
+    ],
+)
+def test_state_dict_layouts_are_pinned(build, layout):
+    """Users' checkpoints hold these keys and shapes; a change needs a migration."""
+    found = {" ".join([key, *map(str, value.shape)]) for key, value in build().state_dict().items()}
+    assert found == set(layout.split(", "))
+
+
+def recipe(model="han"):
+    return make_recipe(model, Task("synthetic", synthetic_dblp(80, 120, 200, 2), "author"))
+
+
+def assert_same_run(first, second):
+    assert first.history["loss"] == second.history["loss"]
+    assert (first.best_epoch, first.test_accuracy) == (second.best_epoch, second.test_accuracy)
+    torch.testing.assert_close(first.model.state_dict(), second.model.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("batch_size", [None, pytest.param(8, marks=needs("pyg_lib"))])
+def test_resuming_gives_the_same_bits(tmp_path, batch_size):
+    options = {"batch_size": batch_size, "num_neighbors": 2, "progress": False}
+    train(recipe(), epochs=3, checkpoint=tmp_path / "run.pt", **options)
+    resumed = train(recipe(), epochs=6, checkpoint=tmp_path / "run.pt", **options)
+    assert_same_run(resumed, train(recipe(), epochs=6, **options))
+    assert [file.name for file in tmp_path.iterdir()] == ["run.pt"]
+
+
+def test_a_killed_run_resumes_to_the_same_result(tmp_path):
+    path = tmp_path / "run.pt"
+    script = (
+        f"import torch; torch.set_num_threads({torch.get_num_threads()});"
+        "from pyg_hetero_ext.experiments.cli import main; main()"
+    )
+    command = [sys.executable, "-c", script, "--device", "cpu", "--checkpoint", str(path)]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        while not path.exists() and process.poll() is None:
+            time.sleep(0.01)
+        time.sleep(0.05)
+        process.kill()
+    epochs = len(torch.load(path, weights_only=True)["state"]["history"]["loss"]) + 3
+    default = make_recipe("rgcn", load_task("synthetic"))
+    assert_same_run(train(default, epochs=epochs, checkpoint=path), train(default, epochs=epochs))
+
+
+@pytest.mark.parametrize("damage", ["cut", "flipped", "text", "other run"])
+def test_a_bad_file_is_named_and_left_alone(tmp_path, damage):
+    path = tmp_path / "run.pt"
+    train(recipe("gat" if damage == "other run" else "han"), epochs=1, checkpoint=path)
+    good = path.read_bytes()
+    middle = len(good) // 2
+    bad = {
+        "cut": good[:middle],
+        "flipped": good[:middle] + b"\xff" * 200 + good[middle + 200 :],
+        "text": b"notes",
+    }
+    path.write_bytes(bad.get(damage, good))
+    with pytest.raises(ValueError, match=r"run\.pt (is damaged|belongs to another run)"):
+        train(recipe(), epochs=2, checkpoint=path)
+    assert path.read_bytes() == bad.get(damage, good)

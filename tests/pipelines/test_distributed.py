@@ -1,0 +1,96 @@
+"""Two ranks on this machine's loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+
+import torch
+import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+from torch_geometric.data import Batch as Joined
+
+from pyg_hetero_ext import nn
+from pyg_hetero_ext.experiments import Task, make_recipe
+from pyg_hetero_ext.experiments.batches import FullGraph, MiniBatches
+from pyg_hetero_ext.experiments.synthetic import synthetic_dblp
+from pyg_hetero_ext.experiments.training import batch_loss
+from tests.helpers import METADATA, assert_close, hetero_graph, needs
+from tests.nn.test_han_conv import as_data
+from tests.nn.test_to_hetero import Net
+
+
+def gradients(model, loss):
+    model.zero_grad()
+    loss.backward()
+    return [parameter.grad.clone() for parameter in model.parameters()]
+
+
+def joined_graphs(rank):
+    graphs = [as_data(*hetero_graph()) for _ in range(2)]
+    graphs[1]["c", "to", "a"].edge_index = torch.empty(2, 0, dtype=torch.long)
+    own, both = graphs[rank], Joined.from_data_list(graphs)
+    models = [
+        nn.HeteroRGCNConv(6, 4, METADATA, num_bases=2, targets="a"),
+        nn.HANConv(6, 4, METADATA, targets="a"),
+        *(nn.to_hetero(Net(layer), METADATA, targets="a") for layer in ("sage", "gat")),
+    ]
+    for model in models:
+        options = {"batch_dict": both.batch_dict} if isinstance(model, nn.HANConv) else {}
+        out = model.double()(both.x_dict, both.edge_index_dict, **options)
+        expected, parallel = (
+            gradients(model, out["a"].square().mean()),
+            DistributedDataParallel(model),
+        )
+        for _ in range(2):  # DDP reports unused parameters in the second step.
+            loss = parallel(own.x_dict, own.edge_index_dict)["a"].square().mean()
+            assert_close(gradients(model, loss), expected)
+
+
+def sampled_batches(_):
+    task = Task("synthetic", synthetic_dblp(80, 120, 200, 2), "author")
+    model, device = make_recipe("rgcn", task).build().eval(), torch.device("cpu")
+    cases = []
+    for seeds in (torch.arange(7), torch.arange(1)):  # Uneven shares; a rank without any.
+        (whole,) = FullGraph(task, device)(seeds)
+        cases.append((seeds, gradients(model, batch_loss(model, whole, "author") / 2)))
+    parallel = DistributedDataParallel(model)
+    for seeds, expected in cases:
+        (share,) = MiniBatches(task, device, 8, [-1] * 3)(seeds)
+        assert_close(
+            gradients(model, batch_loss(parallel, share, "author")), expected, torch.float32
+        )
+
+
+def on_rank(rank, store, check):
+    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # The loopback interface.
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    check(rank)
+    dist.destroy_process_group()
+
+
+def test_t10_gradients_equal_one_process_also_with_an_empty_relation(tmp_path):
+    torch.multiprocessing.spawn(on_rank, (tmp_path / "store", joined_graphs), nprocs=2)
+
+
+@needs("pyg_lib")
+def test_shares_of_a_mini_batch_give_its_gradients(tmp_path):
+    torch.multiprocessing.spawn(on_rank, (tmp_path / "store", sampled_batches), nprocs=2)
+
+
+@needs("pyg_lib")
+def test_torchrun_trains():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = (
+        f"torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
+    )
+    job = "-m pyg_hetero_ext train --batch-size 64 --epochs 5 --norm sym --device cpu --json"
+    environment = {**os.environ, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+    command = [sys.executable, "-m", *launch.split(), *job.split()]
+    output = subprocess.check_output(command, env=environment, text=True, timeout=200)
+    assert output.count("test accuracy") == 1
+    assert json.loads(output.splitlines()[-1])["test_accuracy"] > 0.85
