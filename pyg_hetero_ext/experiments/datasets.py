@@ -3,6 +3,7 @@
 import http.client
 import zipfile
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ class Task:
 
 
 def _paths(*chains: str) -> list[list[tuple[str, str]]]:
-    return [list(zip(chain.split(), chain.split()[1:])) for chain in chains]
+    return [list(pairwise(chain.split())) for chain in chains]
 
 
 METAPATHS = {

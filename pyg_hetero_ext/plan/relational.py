@@ -6,6 +6,7 @@ whichever are fewer. Source slots come first.
 """
 
 from dataclasses import dataclass
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -137,7 +138,7 @@ def build_segments(graph: Graph) -> Segments:
     ptr, num_rows = graph.tensors[0].tolist(), graph.options.num_src
     if num_rows >= INDEX_LIMIT:
         raise ValueError(f"inputs has {num_rows:,} rows; the limit is {INDEX_LIMIT:,}")
-    sizes = [stop - start for start, stop in zip(ptr, ptr[1:])]
+    sizes = [stop - start for start, stop in pairwise(ptr)]
     for at, size in enumerate(sizes):
         if size < 0:
             raise ValueError(f"ptr decreases from {ptr[at]} to {ptr[at + 1]} at position {at + 1}")

@@ -1,6 +1,7 @@
 """Meta-paths with readable names and a size check."""
 
 from collections.abc import Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -34,7 +35,7 @@ class AddNamedMetaPaths(AddMetaPaths):
     ) -> None:
         paths = list(metapaths.values() if isinstance(metapaths, Mapping) else metapaths)
         for path in paths:
-            if len(path) < 2 or any(a[-1] != b[0] for a, b in zip(path, path[1:])):  # noqa: RUF007
+            if len(path) < 2 or any(a[-1] != b[0] for a, b in pairwise(path)):
                 raise ValueError(f"metapaths: {path} is not a chain of at least two edge types")
         super().__init__(paths, *args, **kwargs)
         self.names = (

@@ -5,7 +5,7 @@ Per-edge arrays are [heads, edges]: gathers and scatters along the last axis are
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -42,7 +42,18 @@ def _cuts(matrix: Csr, size: int, row_cost: int) -> list[int]:
     return sorted({*torch.searchsorted(cost, marks).tolist(), matrix.num_rows})
 
 
-def _tiles(matrix: Csr, heads: int, channels: int) -> Iterator[_Tile]:
+def _tiles(matrix: Csr, heads: int, channels: int) -> Iterable[_Tile]:
+    """Their tables are as large as [heads, edges], so only a small graph keeps them."""
+    small = (matrix.num_entries + matrix.num_rows) * heads <= _TILE_ELEMENTS // 8
+    return (_kept_tiles if small else _make_tiles)(matrix, heads, channels)
+
+
+@memoised
+def _kept_tiles(matrix: Csr, heads: int, channels: int) -> Iterable[_Tile]:
+    return list(_make_tiles(matrix, heads, channels))
+
+
+def _make_tiles(matrix: Csr, heads: int, channels: int) -> Iterable[_Tile]:
     head = count_up(0, heads, matrix.ptr)[:, None]
     cuts = _cuts(matrix, max(_TILE_ELEMENTS // heads, 1), max(channels // 4, 1))
     for start, stop in pairwise(cuts):

@@ -155,13 +155,13 @@ def _project(
         matrix = torch.diag_embed(vectors.permute(2, 0, 1), dim1=0, dim2=3)
         logits = project(x, None, matrix.reshape(heads * channels, -1))
         return [repeat_rows(x, len(sending)) if sending else x, *logits.split_with_sizes(widths, 1)]
+    # Transposed, which is how linear layers store them, so that joining them is a plain copy.
     weights: list[Any] = [t.weight_src for t in sending] + [t.weight_dst for t in receiving]
-    joined = concatenate(weights, 1)
-    folded = (
-        (joined.view(-1, count, heads, channels) * vectors).sum(3, dtype=joined.dtype).flatten(1)
-    )
-    matrix = concatenate([*weights[: len(sending)], folded], 1)
-    product = project(x, totals.features(at), matrix)
+    weights = [weight.t() for weight in weights]
+    by_head = concatenate(weights).reshape(count * heads, channels, -1)
+    folded = torch.bmm(vectors.reshape(-1, 1, channels), by_head).squeeze(1)
+    matrix = concatenate([*weights[: len(sending)], folded])
+    product = project(x, totals.features(at), matrix.t())
     return list(product.split_with_sizes([widths[0] * channels, *widths], 1))
 
 

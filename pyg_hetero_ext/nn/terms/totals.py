@@ -59,8 +59,8 @@ def edge_argument(key: Any) -> Any:
     return "edge_index" if key is None else ("edge_index_dict", key)
 
 
-def concatenate(tensors: list[Tensor], dim: int = 0) -> Tensor:
-    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, dim)
+def concatenate(tensors: list[Tensor]) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors)
 
 
 def stack(tensors: list[Tensor]) -> Tensor:
