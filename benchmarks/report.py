@@ -58,10 +58,8 @@ def tables(results):
         ]
         lines += [f"| {' | '.join(row.get(name, '') for name in columns)} |" for row in cells]
         if ratios := list(filter(None, map(speedup, rows))):
-            lines += [
-                "",
-                f"Geometric mean {statistics.geometric_mean(ratios):.1f}x, least {min(ratios):.2f}x.",
-            ]
+            mean = statistics.geometric_mean(ratios)
+            lines += ["", f"Geometric mean {mean:.1f}x, least {min(ratios):.2f}x."]
     return "\n".join(lines)
 
 

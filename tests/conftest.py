@@ -18,6 +18,7 @@ if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 # With pyg-lib, PyG's RGCNConv departs from its documented formula.
 torch_geometric.backend.use_segment_matmul = False
+torch_geometric.typing.WITH_SOFTMAX = False  # pyg-lib's has no float64.
 
 settings.register_profile(
     "seeded",

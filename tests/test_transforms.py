@@ -35,8 +35,9 @@ def test_a_metapath_that_cannot_fit_is_refused_with_its_size():
 
 def test_the_limit_counts_edges_not_walks():
     data = synthetic_dblp(400, 1000, 200)
-    edges = AddNamedMetaPaths([PATHS[0]])(data)["APA"].num_edges
-    assert AddNamedMetaPaths([PATHS[0]], max_edges=int(1.2 * edges))(data)["APA"].num_edges == edges
+    edges = AddNamedMetaPaths([PATHS[0]])(data)["APA"].edge_index.size(1)
+    allowed = AddNamedMetaPaths([PATHS[0]], max_edges=int(1.2 * edges))(data)
+    assert allowed["APA"].num_edges == edges
     with pytest.raises(MemoryError, match="APA"):
         AddNamedMetaPaths([PATHS[0]], max_edges=int(0.8 * edges))(data)
 

@@ -114,6 +114,8 @@ def _run(args: argparse.Namespace) -> None:
         )
         for seed in range(args.seed, args.seed + args.runs)
     ]
+    if world > 1:
+        dist.barrier()  # Gloo can hang on shutdown while it still holds the last sums.
     if rank > 0:
         return
     summary = {"dataset": args.dataset, "model": args.model, **_summary(results)}

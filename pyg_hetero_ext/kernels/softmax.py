@@ -21,12 +21,10 @@ class Logits(NamedTuple):
     keys: Tensor | None
     dropout: float
 
-    @property
     def threshold(self) -> int:
         """An edge is kept if its hash, a uniform int32, is at least this."""
         return min(round(self.dropout * 2**32) - 2**31, 2**31 - 1)
 
-    @property
     def rescale(self) -> float:
         return 1 / (1 - self.dropout) if self.dropout < 1 else 0.0
 
@@ -42,7 +40,7 @@ class Logits(NamedTuple):
         bits ^= (bits >> 16) & 0xFFFF
         head_keys = self.keys[1:, None]
         bits = (bits ^ head_keys).mul_(head_keys | 1)
-        return bits.ge_(self.threshold).to(self.src.dtype)
+        return bits.ge_(self.threshold()).to(self.src.dtype)
 
 
 class Softmax(NamedTuple):

@@ -59,7 +59,7 @@ class GATConv(FusedConv):
         **kwargs: Any,
     ) -> None:
         super().__init__(**{"aggr": "add", **kwargs}, node_dim=0)
-        is_pair = isinstance(in_channels, tuple | list)
+        is_pair = isinstance(in_channels, (tuple, list))
         widths: Any = in_channels if is_pair else (in_channels, in_channels)
         for width in widths:
             check_positive("in_channels", width, lazy=True)
@@ -117,7 +117,7 @@ class GATConv(FusedConv):
         return_attention_weights: also return ``(edges, alpha)``, self-loops included; for a
             ``SparseTensor``, the matrix with ``alpha`` as its values.
         """
-        x_src, x_dst = x if isinstance(x, tuple | list) else (x, x)
+        x_src, x_dst = x if isinstance(x, (tuple, list)) else (x, x)
         for features in (x_src,) if x_dst is None else (x_src, x_dst):
             check_tensor("x", features)
             check_shape("x", features, "nodes", "features")

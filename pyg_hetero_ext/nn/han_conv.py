@@ -15,9 +15,10 @@ from torch_geometric.utils import softmax
 from pyg_hetero_ext.checks import check_positive, check_probability
 from pyg_hetero_ext.nn.semantic_attention import check_batch, check_beta, mix, semantic_weights
 from pyg_hetero_ext.nn.support import schema
-from pyg_hetero_ext.nn.support.base import EdgeMasks, FusedConv, Routing
+from pyg_hetero_ext.nn.support.base import FusedConv, Routing
 from pyg_hetero_ext.nn.support.keys import TypeDict, type_keys
 from pyg_hetero_ext.nn.support.lazy import apply_linear, new_parameter
+from pyg_hetero_ext.nn.support.masks import EdgeMasks
 from pyg_hetero_ext.nn.terms.attention import (
     AttentionBatch,
     AttentionTerm,
@@ -110,7 +111,7 @@ class HANConv(FusedConv):
         for kind in self.edge_types:
             for vectors in (self.lin_src, self.lin_dst):
                 vectors[self._edge_keys[kind]] = new_parameter(1, heads, out_channels // heads)
-        self.masks = EdgeMasks(self.edge_types)
+        self.masks = EdgeMasks(edge_types)
         pruned = [f"proj.{node_keys[kind]}" for kind in node_types if kind not in needed]
         pruned += [
             f"{name}.{key}"
@@ -178,7 +179,7 @@ class HANConv(FusedConv):
                 order[block.jobs[0].group] += [job.key for job in block.jobs]
             if return_attention_weights:
                 alpha = attention_weights(batch.graph, batch.logits).to(out.dtype)
-                parts = alpha.split([job.adjacency.num_edges for job in batch.jobs])
+                parts = alpha.split([job.adjacency.num_edges() for job in batch.jobs])
                 weights.node.update(
                     {job.key: part for job, part in zip(batch.jobs, parts, strict=True)}
                 )
@@ -200,6 +201,7 @@ class HANConv(FusedConv):
         extras = [by_node_type] * return_semantic_attention_weights + [
             weights
         ] * return_attention_weights
+        out_dict = self.masks.tie(out_dict, x_dict)
         return (out_dict, *extras) if extras else out_dict
 
     def message(
@@ -250,7 +252,7 @@ class HANConv(FusedConv):
         x_dst = torch.cat([x.view(-1, *batch.values.shape[1:]) for x in copies])
         edge_index = self.oriented(slot_edges(batch.graph)[0][:2])
         x, alpha = (batch.values, x_dst), (batch.logits.src, batch.logits.dst)
-        mask = self.masks.scale({job.key: job.adjacency.num_edges for job in batch.jobs}, x_dst)
+        mask = self.masks.scale({job.key: job.adjacency.num_edges() for job in batch.jobs}, x_dst)
         return self.propagate(edge_index, routing=Routing(mask), x=x, alpha=alpha)
 
     @staticmethod

@@ -13,6 +13,7 @@ from torch_geometric.utils.hetero import check_add_self_loops
 
 from pyg_hetero_ext.nn.convert.relations import RelationCall, convolve, describe
 from pyg_hetero_ext.nn.support.keys import type_keys
+from pyg_hetero_ext.nn.support.masks import EdgeMasks
 from pyg_hetero_ext.plan.adjacency import plan_each
 
 _AGGRS = (
@@ -78,6 +79,7 @@ class HeteroConv(Module):
                 stacklevel=2,
             )
         self.convs, self.aggr = _Convs(convs), aggr
+        self.masks = EdgeMasks(convs)
         self._batching: dict[EdgeType, str] = {}
 
     def reset_parameters(self) -> None:
@@ -115,7 +117,8 @@ class HeteroConv(Module):
         outputs, how = convolve(calls, self.aggr in ("sum", "mean"))
         if not torch.compiler.is_compiling():
             self._batching = how
-        return {kind: self._merge(found, counts[kind]) for kind, found in outputs.items()}
+        merged = {kind: self._merge(found, counts[kind]) for kind, found in outputs.items()}
+        return self.masks.tie(merged, (args_dict, kwargs_dict))
 
     def _merge(self, outputs: list[Tensor], count: int) -> Tensor:
         if self.aggr is None:

@@ -10,7 +10,7 @@ from torch_geometric.typing import EdgeType, Metadata, NodeType
 
 from pyg_hetero_ext.checks import check_float, check_shape, product_dtype
 from pyg_hetero_ext.nn.support import schema
-from pyg_hetero_ext.nn.support.base import EdgeMasks, Routing
+from pyg_hetero_ext.nn.support.base import Routing
 from pyg_hetero_ext.nn.support.keys import type_keys
 from pyg_hetero_ext.nn.support.lazy import (
     LazyModule,
@@ -20,6 +20,7 @@ from pyg_hetero_ext.nn.support.lazy import (
     new_parameter,
     reset_glorot,
 )
+from pyg_hetero_ext.nn.support.masks import EdgeMasks
 from pyg_hetero_ext.nn.support.relational import RelationalConv, check_edge_weight
 from pyg_hetero_ext.nn.terms.linear import LinearBatch, LinearTerm, add_linear
 from pyg_hetero_ext.nn.terms.totals import Job, Totals, edge_argument
@@ -27,7 +28,7 @@ from pyg_hetero_ext.ops.degree import edge_coefficients
 from pyg_hetero_ext.ops.precision import sum_dtype
 from pyg_hetero_ext.ops.project import densify
 from pyg_hetero_ext.plan.adjacency import plan_each, read_adjacency
-from pyg_hetero_ext.plan.graph import Graph, Options
+from pyg_hetero_ext.plan.graph import Graph, Options, replaced
 
 
 class HeteroRGCNConv(RelationalConv, LazyModule):
@@ -85,7 +86,7 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
                 self.root[self._node_keys[kind]] = new_parameter(widths[kind], out_channels)
             if bias:
                 self.bias[self._node_keys[kind]] = new_parameter(out_channels)
-        self.masks = EdgeMasks(self.edge_types)
+        self.masks = EdgeMasks(edge_types)
         pruned = [
             f"{name}.{key}"
             for name in ("weight", "comp")
@@ -130,10 +131,11 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
             if kind in edge_index_dict or (kind[0] in x_dict and kind[2] in x_dict)
         ]
         outputs = [kind for kind in self.targets if kind in x_dict]
-        like = next(self.parameters(), None)
+        like = [self.basis, *self.weight.values(), *self.root.values(), *self.bias.values()]
+        like = [parameter for parameter in like if parameter is not None]
         for kind in dict.fromkeys([*outputs, *[end for k in edge_types for end in (k[0], k[2])]]):
             x = schema.features_of(x_dict, kind)
-            check_float(("x_dict", kind), x, x if like is None else like)
+            check_float(("x_dict", kind), x, like[0] if like else x)
             check_shape(("x_dict", kind), x, "nodes", "features")
 
         norm = None if self.masks.is_active() else self.fused_norm(HeteroRGCNConv)
@@ -162,7 +164,7 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
                 )
             totals.add_self(kind, x, root, self.bias.get(key))
         sums = totals.finish()
-        return {kind: sums[kind] for kind in outputs}
+        return self.masks.tie({kind: sums[kind] for kind in outputs}, x_dict)
 
     def _common_width(self, widths: dict[NodeType, int]) -> int:
         if (self.num_bases or self.num_blocks) and len(set(widths.values())) > 1:
@@ -171,7 +173,7 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
                 f"{option} needs source types of one width, got {widths}; "
                 "a NodeEncoder in front gives them one"
             )
-        return next(iter(widths.values()), -1)
+        return max([-1, *widths.values()])
 
     def _weights(
         self, edge_types: list[EdgeType], x_dict: Mapping[NodeType, Tensor]
@@ -211,10 +213,10 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
             edge_weight = edge_weight_dict.get(kind, adjacency.values)
             if edge_weight is not None:
                 check_edge_weight(
-                    ("edge_weight_dict", kind), edge_weight, adjacency.num_edges, x_src.device
+                    ("edge_weight_dict", kind), edge_weight, adjacency.num_edges(), x_src.device
                 )
             elif edge_weight_dict and norm is None:
-                edge_weight = weight.new_ones(adjacency.num_edges)
+                edge_weight = weight.new_ones(adjacency.num_edges())
             scaling = "sum" if norm in (None, "node") else norm
             term = LinearTerm(x_src, x_dst, adjacency, weight, scaling, edge_weight)
             jobs.append(Job(kind, kind[2], term, adjacency))
@@ -225,19 +227,21 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
         shares = {}
         for group in dict.fromkeys([job.group for job in jobs]):
             incoming = [job for job in jobs if job.group == group]
-            graph = Graph(Options(0, incoming[0].size[1], len(incoming)))
+            graph = Graph(Options(0, incoming[0].size()[1], len(incoming)))
             for job in incoming:
-                graph.add(edge_argument(job.key), job.adjacency, job.size)
+                graph.add(edge_argument(job.key), job.adjacency, job.size())
             weight = incoming[0].term.weight
             ones = weight.new_ones(graph.num_edges(), dtype=sum_dtype(weight.dtype))
             parts = edge_coefficients(graph, "node", ones).split(
-                [job.adjacency.num_edges for job in incoming]
+                [job.adjacency.num_edges() for job in incoming]
             )
             shares.update({job.key: part for job, part in zip(incoming, parts, strict=True)})
         return shares
 
     def _propagate(self, batch: LinearBatch, shares: dict[EdgeType, Tensor] | None) -> Tensor:
-        scale = self.masks.scale({job.key: job.adjacency.num_edges for job in batch.jobs}, batch.x)
+        scale = self.masks.scale(
+            {job.key: job.adjacency.num_edges() for job in batch.jobs}, batch.x
+        )
         if shares is not None:
             share = torch.cat([shares[job.key] for job in batch.jobs])
             scale = share if scale is None else scale * share
@@ -246,14 +250,15 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
             widths = {kind: x.size(1) for kind, x in ends.items()}
             if len(set(widths.values())) > 1:
                 raise ValueError(
-                    f"x_i needs destination types of one width, got {widths}; a NodeEncoder in front gives them one"
+                    f"x_i needs destination types of one width, got {widths}; "
+                    "a NodeEncoder in front gives them one"
                 )
             x_dst = torch.cat([densify(x) for x in ends.values()])
         # Relations are numbered as in the metadata, whichever of them share this call.
         numbers = [self.metadata[1].index(job.key) for job in batch.jobs]
         edge_type = torch.cat(
             [
-                torch.full((job.adjacency.num_edges,), number, device=batch.x.device)
+                torch.full((job.adjacency.num_edges(),), number, device=batch.x.device)
                 for number, job in zip(numbers, batch.jobs, strict=True)
             ]
         )
@@ -270,6 +275,5 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
 
 def _scaled(job: Job, scale: Tensor) -> Job:
     weight = job.term.edge_weight
-    return job._replace(
-        term=job.term._replace(edge_weight=scale if weight is None else weight * scale)
-    )
+    term = replaced(job.term, edge_weight=scale if weight is None else weight * scale)
+    return replaced(job, term=term)

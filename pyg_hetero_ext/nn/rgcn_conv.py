@@ -72,7 +72,7 @@ class RGCNConv(RelationalConv, LazyModule):
     ) -> None:
         super().__init__(out_channels, num_bases, num_blocks, aggr, norm, **kwargs)
         check_positive("num_relations", num_relations)
-        widths = in_channels if isinstance(in_channels, tuple | list) else (in_channels,) * 2
+        widths = in_channels if isinstance(in_channels, (tuple, list)) else (in_channels,) * 2
         for width in widths:
             check_positive("in_channels", width, lazy=True)
         self.in_channels, self.num_relations, self.is_sorted = in_channels, num_relations, is_sorted
@@ -116,13 +116,13 @@ class RGCNConv(RelationalConv, LazyModule):
         edge_weight: [edges]; multiplies ``c_rij``. Under ``"sym"``, degrees sum the weights.
         **message_kwargs: handed to a subclass's ``message``.
         """
-        x_src, x_dst = x if isinstance(x, tuple | list) else (x, x)
+        x_src, x_dst = x if isinstance(x, (tuple, list)) else (x, x)
         device = self.weight.device
         size = self._count_nodes(x_src, x_dst)
         adjacency = read_adjacency("edge_index", edge_index, device, self.flow)
         edge_type = self._edge_type(edge_index, adjacency, edge_type)
         if edge_weight is not None:
-            check_edge_weight("edge_weight", edge_weight, adjacency.num_edges, device)
+            check_edge_weight("edge_weight", edge_weight, adjacency.num_edges(), device)
         has_ids = x_src is not None and not x_src.is_floating_point()
         typed, num_ids = int(edge_type is not None), self.in_channels_l if has_ids else 0
         graph = Graph(Options(*size, self.num_relations, typed=typed, num_ids=num_ids))
@@ -197,7 +197,7 @@ class RGCNConv(RelationalConv, LazyModule):
         elif self.num_relations > 1:
             raise ValueError(f"edge_type is None, but num_relations is {self.num_relations}")
         if given is not None:
-            check_shape("edge_type", given, adjacency.num_edges)
+            check_shape("edge_type", given, adjacency.num_edges())
         return given
 
     def _add_root(

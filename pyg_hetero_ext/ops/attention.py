@@ -48,7 +48,7 @@ def attention_weights(graph: Graph, logits: Logits) -> Tensor:
     if logits.keys is None:
         return alpha
     number = torch.arange(src.size(0), dtype=torch.int32, device=src.device)
-    return alpha * logits.kept(number).t() * logits.rescale
+    return alpha * logits.kept(number).t() * logits.rescale()
 
 
 def _logits(call: Call, operands: Sequence[Tensor]) -> Logits:

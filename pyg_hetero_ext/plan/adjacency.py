@@ -25,7 +25,6 @@ class Adjacency(NamedTuple):
     values: Tensor | None = None
     size: tuple[int | None, int | None] = (None, None)
 
-    @property
     def num_edges(self) -> int:
         return self.ids.size(-1)
 
@@ -33,7 +32,7 @@ class Adjacency(NamedTuple):
         if self.ptr is None:
             first, second = self.ids.unbind()
         else:
-            first = torch.repeat_interleave(self.ptr.diff(), output_size=self.num_edges)
+            first = torch.repeat_interleave(self.ptr.diff(), output_size=self.num_edges())
             second = self.ids
         return (second, first) if self.flip else (first, second)
 
@@ -48,14 +47,20 @@ class Plan:
 
     def __init__(self, edge_index: Any, edge_type: Tensor | None = None) -> None:
         adjacency = read_adjacency("edge_index", edge_index)
-        self.edge_index = cache.freeze(torch.stack(adjacency.endpoints()))
-        self.edge_type = None if edge_type is None else cache.freeze(edge_type)
-        self.values = None if adjacency.values is None else cache.freeze(adjacency.values)
-        self.size = adjacency.size
+        if edge_type is not None:
+            check_index("edge_type", edge_type, adjacency.ids.device)
+        pairs = torch.stack(adjacency.endpoints())
+        self.__setstate__((pairs, edge_type, adjacency.values, adjacency.size))
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        for name, value in state.items():
-            setattr(self, name, cache.freeze(value) if isinstance(value, Tensor) else value)
+    def __getstate__(self) -> tuple[Any, ...]:
+        return self.edge_index, self.edge_type, self.values, self.size
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        tensors: list[Any] = [None if t is None else cache.freeze(t) for t in state[:3]]
+        self.edge_index, self.edge_type, self.values = tensors
+        self.size = state[3]
+        # Or torch 2.7's garbage collection may drop the cache's weak references to them.
+        self._storages = [t.untyped_storage() for t in tensors if t is not None]
 
     def __repr__(self) -> str:
         return f"Plan(num_edges={self.edge_index.size(1)}, device={self.edge_index.device})"
@@ -87,12 +92,12 @@ def read_adjacency(
     if adjacency.ptr is None:
         check_shape(name, adjacency.ids, 2, "edges")
     if flip:
-        return adjacency._replace(size=(adjacency.size[1], adjacency.size[0]))
+        return Adjacency(*adjacency[:4], (adjacency.size[1], adjacency.size[0]))
     return adjacency
 
 
 def _read_matrix(name: Any, matrix: Any) -> Adjacency:
-    if not isinstance(matrix, Tensor | SparseTensor):
+    if not isinstance(matrix, (Tensor, SparseTensor)):
         raise TypeError(
             f"{label(name)} must be a tensor, a sparse matrix or a Plan, "
             f"got {type(matrix).__name__}"

@@ -35,9 +35,6 @@ def check_ranges(checks: list[tuple[Any, str, Tensor, int]]) -> None:
 
 def read_edges(graph: Graph) -> Edges:
     options, parts = graph.options, graph.parts
-    largest = max(options.num_src, options.num_dst, graph.num_edges())
-    if largest >= INDEX_LIMIT:
-        raise ValueError(f"The graph has {largest:,} nodes or edges; the limit is {INDEX_LIMIT:,}")
     pairs = [adjacency.endpoints() for adjacency in graph.adjacencies()]
     checks = []
     for name, part, (src, dst) in zip(graph.names, parts, pairs, strict=True):

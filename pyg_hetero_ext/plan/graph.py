@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 from torch import Tensor
 
 from pyg_hetero_ext.checks import label
+from pyg_hetero_ext.kernels.csr import INDEX_LIMIT
 from pyg_hetero_ext.plan import cache
 from pyg_hetero_ext.plan.adjacency import Adjacency
 
@@ -18,6 +19,11 @@ Built = TypeVar("Built")
 NORMS = ("sum", "mean", "sym", "node", "gcn")
 # What a product reads and writes: nodes and nodes, destination slots and nodes, nodes and edges.
 NODES, FROM_SLOTS, TO_EDGES = range(3)
+
+
+def replaced(record: Any, **changes: Any) -> Any:
+    """A named tuple's ``_replace``, which ``torch.compile`` cannot trace in torch 2.7."""
+    return type(record)(*[changes.get(name, old) for name, old in zip(type(record)._fields, record)])
 
 
 class Options(NamedTuple):
@@ -70,6 +76,11 @@ class Graph:
         placement: tuple[int, int, int, int] = (0, 1, 0, 1),
         self_loops: bool = False,
     ) -> None:
+        for count in (self.options.num_src, self.options.num_dst, adjacency.num_edges()):
+            if count >= INDEX_LIMIT:
+                raise ValueError(
+                    f"The graph has {count:,} nodes or edges; the limit is {INDEX_LIMIT:,}"
+                )
         for end, recorded, given in zip(("source", "destination"), adjacency.size, size):
             if recorded is not None and recorded != given:
                 raise ValueError(
@@ -92,10 +103,10 @@ class Graph:
 
     def num_edges(self) -> int:
         """Before self-loops are replaced."""
-        return sum([adjacency.num_edges for adjacency in self.adjacencies()])
+        return sum([adjacency.num_edges() for adjacency in self.adjacencies()])
 
     def with_options(self, **changes: int) -> "Graph":
-        return Graph(self.options._replace(**changes), self.tensors, self.parts, self.names)
+        return Graph(replaced(self.options, **changes), self.tensors, self.parts, self.names)
 
     def plan(self, build: Callable[["Graph"], Built]) -> Built:
         """``build(self)``, from the cache if it is there and still right."""

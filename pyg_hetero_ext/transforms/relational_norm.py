@@ -33,7 +33,7 @@ class RelationalNorm(BaseTransform):
 
 def _coefficients(store: Any, edge_type: Tensor | None) -> Tensor:
     adjacency = read_adjacency("edge_index", store.get("edge_index"))
-    count, device = adjacency.num_edges, adjacency.ids.device
+    count, device = adjacency.num_edges(), adjacency.ids.device
     graph = Graph(Options(*store.size()))
     graph.add("edge_index", adjacency, store.size())
     if edge_type is not None and count:

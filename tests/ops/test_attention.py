@@ -34,7 +34,7 @@ def check(edge_index, size, shape, dtype, device, dropout=0.0, edge=False, scale
     graph, kept = graph_of(edge_index, size, device), torch.ones(1)
     if dropout:
         numbers = torch.arange(count, dtype=torch.int32, device=device)
-        kept = logits.kept(numbers).t().cpu().double() * logits.rescale
+        kept = logits.kept(numbers).t().cpu().double() * logits.rescale()
     alpha = attention_weights(graph, logits)
     actual = with_grads(attend(graph, ours[0], logits), ours)
 

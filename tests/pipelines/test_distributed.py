@@ -91,6 +91,6 @@ def test_torchrun_trains():
     job = "-m pyg_hetero_ext train --batch-size 64 --epochs 5 --norm sym --device cpu --json"
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
     command = [sys.executable, "-m", *launch.split(), *job.split()]
-    output = subprocess.check_output(command, env=environment, text=True, timeout=200)
+    output = subprocess.check_output(command, env=environment, text=True, timeout=90)
     assert output.count("test accuracy") == 1
     assert json.loads(output.splitlines()[-1])["test_accuracy"] > 0.85

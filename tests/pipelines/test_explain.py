@@ -34,7 +34,12 @@ def explain(layer, *inputs, **kwargs):
     model = Classifier(layer)
     before = model(*inputs, **kwargs)
     explainer = Explainer(
-        model, GNNExplainer(epochs=80, lr=0.05), "model", config, edge_mask_type="object"
+        model,
+        GNNExplainer(epochs=80, lr=0.05),
+        "model",
+        config,
+        node_mask_type="object",
+        edge_mask_type="object",
     )
     explanation = explainer(*inputs, index=0, **kwargs)
     assert torch.equal(model(*inputs, **kwargs), before)
@@ -56,7 +61,7 @@ def test_rgcn():
     "build",
     [
         lambda: nn.HeteroRGCNConv(1, 1, METADATA),
-        lambda: nn.HANConv(1, 1, METADATA),
+        lambda: nn.HANConv(1, 1, METADATA, targets="b"),
         lambda: nn.to_hetero(Stack(pyg.SAGEConv(1, 1)), METADATA),
         lambda: nn.to_hetero(Stack(pyg.GCNConv(1, 1)), METADATA),
         lambda: nn.to_hetero(Stack(nn.GATConv(1, 1)), METADATA, targets="b"),

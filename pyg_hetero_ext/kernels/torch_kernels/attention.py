@@ -108,7 +108,7 @@ def attention_forward(by_dst: Csr, values: Tensor, logits: Logits) -> tuple[Tens
         totals = _reduce_rows(tile, weight, total, "sum").clamp_(min=1)
         if logits.keys is not None:
             weight *= logits.kept(tile.edge)
-        scale = (logits.rescale / totals).t().unsqueeze(2)
+        scale = (logits.rescale() / totals).t().unsqueeze(2)
         torch.mul(_weighted_sum(tile, weight, values), scale, out=out[tile.rows])
     return out, Softmax(peak.t().contiguous(), total.t().contiguous())
 
@@ -137,7 +137,7 @@ def attention_backward(
         alpha *= inverse_total.gather(1, tile.col)
         kept = alpha
         if logits.keys is not None:
-            kept = logits.kept(tile.edge).mul_(alpha).mul_(logits.rescale)
+            kept = logits.kept(tile.edge).mul_(alpha).mul_(logits.rescale())
         grad_values[tile.rows] = _weighted_sum(tile, kept, grad)
         own = values[tile.rows].transpose(0, 1).flatten(0, 1)
         dot = sddmm(tile.per_head, own, grad.flatten(0, 1)).view_as(alpha)

@@ -191,7 +191,7 @@ def _launch(kernel: Kernel, matrix: Csr, values: Tensor, logits: Logits, *rest: 
     assert matrix.edge is not None
     _, heads, channels = values.shape
     sizes, warps, _ = _tiling(heads, channels)
-    options = (logits.slope, logits.rescale, logits.edge is not None, logits.keys is not None)
+    options = (logits.slope, logits.rescale(), logits.edge is not None, logits.keys is not None)
     edge_logit = logits.src if logits.edge is None else logits.edge
     keys = matrix.ptr if logits.keys is None else logits.keys
     kernel(
@@ -207,7 +207,7 @@ def _launch(kernel: Kernel, matrix: Csr, values: Tensor, logits: Logits, *rest: 
             values,
             *rest,
         ),
-        (logits.threshold,),
+        (logits.threshold(),),
         Config((*sizes, *options), warps),
     )
 

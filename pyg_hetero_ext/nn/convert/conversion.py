@@ -124,7 +124,7 @@ class Conversion:
         return read_steps(*trace(self.template, arguments, modes), levels)
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        inputs = dict(zip(self.names, args, strict=False))
+        inputs = {name: args[at] for at, name in enumerate(self.names[: len(args)])}
         wrong = [name for name in kwargs if name in inputs or name not in self.names]
         inputs.update(kwargs)
         if (
@@ -152,7 +152,7 @@ class Conversion:
         value = inputs[name]
         if isinstance(value, Mapping):
             return BY_TYPE
-        return value if value is None or isinstance(value, bool | str) else FOR_ALL
+        return value if value is None or isinstance(value, (bool, str)) else FOR_ALL
 
     @torch.compiler.assume_constant_result
     def _prepare(self, key: tuple[tuple[Any, ...], tuple[bool, ...]]) -> None:
@@ -175,8 +175,8 @@ class Conversion:
             value, other = inputs[step.target], NODE if step.level == EDGE else EDGE
             if any([isinstance(kind, tuple) == (other == EDGE) for kind in value]):
                 raise ValueError(
-                    f"{step.target} is keyed by {other} type, but was taken for a {step.level}-level "
-                    f"argument: convert with input_map={{'{step.target}': '{other}'}}"
+                    f"{step.target} is keyed by {other} type, but was taken to be {step.level} "
+                    f"level: convert with input_map={{'{step.target}': '{other}'}}"
                 )
             if step.level == EDGE and (
                 step is edge_inputs[0] or any([step is a for a in adjacencies])

@@ -91,7 +91,7 @@ class Copier:
 
     def _convert(self, module: Module, path: str) -> Module:
         if not is_leaf(module):
-            is_list = isinstance(module, ModuleList | Sequential) and all(
+            is_list = isinstance(module, (ModuleList, Sequential)) and all(
                 map(str.isdigit, module._modules)
             )
             kind = (

@@ -16,6 +16,7 @@ from pyg_hetero_ext.nn.convert.relations import describe
 from pyg_hetero_ext.nn.semantic_attention import SemanticAttention
 from pyg_hetero_ext.nn.support import schema
 from pyg_hetero_ext.nn.support.keys import TypeDict, type_keys
+from pyg_hetero_ext.nn.support.masks import EdgeMasks
 from pyg_hetero_ext.plan.adjacency import plan_each
 
 
@@ -29,6 +30,8 @@ class HeteroModel(Module):
         semantic_weights: under ``aggr="semantic"``, the last call's weights by convolution name
             and edge type.
     """
+
+    _masks: EdgeMasks
 
     def __init__(self, conversion: Conversion) -> None:
         super().__init__()
@@ -47,7 +50,7 @@ class HeteroModel(Module):
                 interpreter.batching,
                 interpreter.semantic_weights,
             )
-        return out
+        return self._masks.tie(out, inputs)
 
     def reset_parameters(self) -> None:
         """Re-initialises the sub-modules; frozen parameters keep their values."""
@@ -110,6 +113,7 @@ def to_hetero(
     copier = Copier((conversion.node_types, conversion.edge_types), types, kept, shared)
     model = HeteroModel(conversion)
     copier.fill(model, module)
+    model._masks = EdgeMasks(conversion.edge_types)
     conversion.containers = copier.containers
     if aggr == "semantic":
         if hasattr(model, "semantic_attention"):

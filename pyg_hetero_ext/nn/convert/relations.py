@@ -109,7 +109,8 @@ def variant(conv: Module, **attributes: Any) -> Module:
     """``conv`` with other settings; parameters, hooks and masks stay shared."""
     twin = copy.copy(conv)
     twin.__dict__.update(attributes)
-    twin.__dict__.pop("propagate", None)  # PyG binds it to the instance while it explains.
+    if "propagate" in conv.__dict__:  # PyG binds one to the instance while it explains.
+        twin.propagate = conv.__dict__["propagate"].__func__.__get__(twin)
     return twin
 
 
@@ -124,7 +125,7 @@ def _bipartite_gcn(conv: Any, x: Any, edge_index: Any, edge_weight: Tensor | Non
     if conv.normalize:
         graph = Graph(Options(*size))
         graph.add("edge_index", adjacency, size)
-        weight = x_src.new_ones(adjacency.num_edges) if weight is None else weight
+        weight = x_src.new_ones(adjacency.num_edges()) if weight is None else weight
         weight = weight * edge_coefficients(graph, "sym", weight.to(sum_dtype(x_src.dtype))).to(
             x_src.dtype
         )

@@ -39,7 +39,7 @@ def register_rule(layer: type) -> Callable[[Rule], Rule]:
 
 
 def pair(x: Any) -> tuple[Any, Any]:
-    return (x[0], x[1]) if isinstance(x, tuple | list) else (x, x)
+    return (x[0], x[1]) if isinstance(x, (tuple, list)) else (x, x)
 
 
 def _not_matrices(x: Any) -> str | None:
@@ -65,7 +65,7 @@ def _weights(adjacency: Adjacency, edge_weight: Tensor | None) -> Tensor | None:
     if weight is None:
         return None
     weight = weight.squeeze(1) if weight.dim() == 2 else weight
-    check_edge_weight("edge_weight", weight, adjacency.num_edges, adjacency.ids.device)
+    check_edge_weight("edge_weight", weight, adjacency.num_edges(), adjacency.ids.device)
     return weight
 
 
@@ -167,7 +167,7 @@ def _rgcn(
         check_float("x", features, conv.weight)
     adjacency = read_adjacency("edge_index", edge_index, x_src.device)
     if edge_weight is not None:
-        check_edge_weight("edge_weight", edge_weight, adjacency.num_edges, x_src.device)
+        check_edge_weight("edge_weight", edge_weight, adjacency.num_edges(), x_src.device)
     # With one relation, the in-degree over all relations is the one that the mean uses.
     norm = {"sym": "sym", "node": "mean"}.get(
         conv.norm or "", LINEAR_AGGREGATIONS[type(conv.aggr_module)]

@@ -37,7 +37,7 @@ _tracing = threading.RLock()  # fx patches torch.nn.Module while it traces.
 
 def is_leaf(module: Module) -> bool:
     """Whether ``module`` is copied whole, rather than traced through."""
-    if isinstance(module, Sequential | ModuleList | ModuleDict):
+    if isinstance(module, (Sequential, ModuleList, ModuleDict)):
         return False
     has_conv = any(isinstance(inner, MessagePassing) for inner in module.modules())
     return isinstance(module, MessagePassing) or not has_conv

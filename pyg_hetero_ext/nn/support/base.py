@@ -4,12 +4,8 @@ from collections.abc import Callable, Mapping
 from inspect import Parameter
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
-from torch_geometric.typing import EdgeType
-
-from pyg_hetero_ext.nn.support.keys import TypeDict, type_keys
 
 _STEPS = ("message", "aggregate", "update", "propagate", "edge_update", "edge_updater")
 
@@ -53,7 +49,7 @@ class FusedConv(MessagePassing):
         if self.flow == "target_to_source":
             ends = {name[:-2] for name in args if name.endswith(("_i", "_j"))}
             kwargs = {
-                name: value[::-1] if name in ends and isinstance(value, tuple | list) else value
+                name: value[::-1] if name in ends and isinstance(value, (tuple, list)) else value
                 for name, value in kwargs.items()
             }
         return super()._collect(args, edge_index, size, kwargs)
@@ -117,25 +113,3 @@ class FusedConv(MessagePassing):
             changed = hook(self, (arguments,), out)
             out = out if changed is None else changed
         return out
-
-
-class EdgeMasks(TypeDict):
-    """Receives an explainer's masks: PyG hands them only to dicts keyed by edge type."""
-
-    def __init__(self, edge_types: list[EdgeType]) -> None:
-        super().__init__(
-            type_keys(edge_types), {kind: FusedConv(node_dim=0) for kind in edge_types}
-        )
-
-    def is_active(self) -> bool:
-        return any([holder._explain for holder in self.values()])
-
-    def scale(self, edge_counts: Mapping[EdgeType, int], like: Tensor) -> Tensor | None:
-        """The masks of these edge types, end to end."""
-        if not self.is_active():
-            return None
-        masks = []
-        for edge_type, count in edge_counts.items():
-            holder, ones = self[edge_type], like.new_ones(count)
-            masks.append(holder.explain_message(ones, None) if holder._explain else ones)
-        return torch.cat(masks)

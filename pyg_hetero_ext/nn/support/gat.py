@@ -39,7 +39,7 @@ def count_nodes(
 def check_edge_attr(edge_attr: Tensor, adjacency: Adjacency) -> Tensor:
     check_tensor("edge_attr", edge_attr, adjacency.ids.device)
     edge_attr = edge_attr.unsqueeze(1) if edge_attr.dim() == 1 else edge_attr
-    check_shape("edge_attr", edge_attr, adjacency.num_edges, "edge_dim")
+    check_shape("edge_attr", edge_attr, adjacency.num_edges(), "edge_dim")
     return edge_attr
 
 
@@ -104,9 +104,7 @@ def gat_term(
     if explicit or conv.lin_edge is not None:
         edge_index, edge_attr = explicit_edges(conv, edge_index, edge_attr, counts)
         if explicit:
-            adjacency = read_adjacency("edge_index", edge_index, flow=conv.flow)._replace(
-                size=(None, None)
-            )
+            adjacency = Adjacency(*read_adjacency("edge_index", edge_index, flow=conv.flow)[:4])
             self_loops = False
         if edge_attr is not None and conv.lin_edge is not None:
             weight = linear_weight(conv.lin_edge, "edge_attr", edge_attr)

@@ -98,7 +98,9 @@ class RelationalConv(FusedConv):
     ) -> Tensor:
         """One ``propagate`` for all relations, into slots; then each slot meets its weight."""
         table, num_slots = slot_edges(graph)
-        scale = self._scale(graph, table[0], norm, edge_weight, routing.scale)
+        like = routing.replace.get("x_j", x[0])
+        ones = like.new_ones((), dtype=sum_dtype(like.dtype)).expand(table.size(1))
+        scale = self._scale(graph, ones, norm, edge_weight, routing.scale)
         slots = {"index": table[3], "dim_size": num_slots, "size_i": num_slots}
         rows = self.propagate(
             self.oriented(table[:2]),
@@ -127,7 +129,7 @@ class RelationalConv(FusedConv):
     def _scale(
         self,
         graph: Graph,
-        like: Tensor,
+        ones: Tensor,
         norm: str | None,
         edge_weight: Tensor | None,
         mask: Tensor | None,
@@ -137,13 +139,8 @@ class RelationalConv(FusedConv):
         if edge_weight is not None and "edge_weight" not in self._user_args:
             factors.append(edge_weight)
         if norm is not None:
-            dtype = sum_dtype(next(self.parameters()).dtype)
-            ones = torch.ones_like(like, dtype=dtype)
-            factors.append(
-                edge_coefficients(
-                    graph, norm, ones if edge_weight is None else edge_weight.to(dtype)
-                )
-            )
+            weight = ones if edge_weight is None else edge_weight.to(ones.dtype)
+            factors.append(edge_coefficients(graph, norm, weight))
         scale = None
         for factor in factors:
             scale = factor if scale is None else scale * factor

@@ -101,7 +101,7 @@ def attention_batches(
 
 
 def _work(jobs: list[Job]) -> int:
-    return sum([job.adjacency.num_edges + sum(job.size) for job in jobs])
+    return sum([job.adjacency.num_edges() + sum(job.size()) for job in jobs])
 
 
 def add_attention(totals: Totals, batches: list[AttentionBatch]) -> None:
@@ -130,7 +130,7 @@ def _blocks(
         members[key].append(job)
     blocks, total = {}, 0
     for key, inside in members.items():
-        blocks[key] = Block(inside, total, inside[0].size[end])
+        blocks[key] = Block(inside, total, inside[0].size()[end])
         total = total + blocks[key].num_nodes * len(inside)
     places = [(blocks[key].start + rank, len(members[key])) for key, rank in zip(keys, ranks)]
     return blocks, places, total
@@ -178,7 +178,7 @@ def _join(totals: Totals, jobs: list[Job]) -> AttentionBatch:
     graph = Graph(Options(num_src, num_dst, len(jobs)))
     for job, src, dst in zip(jobs, src_places, dst_places, strict=True):
         graph.add(
-            edge_argument(job.key), job.adjacency, job.size, (*src, *dst), job.term.self_loops
+            edge_argument(job.key), job.adjacency, job.size(), (*src, *dst), job.term.self_loops
         )
 
     projected = {}

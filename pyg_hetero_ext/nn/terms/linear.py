@@ -18,7 +18,7 @@ from pyg_hetero_ext.ops.precision import for_product
 from pyg_hetero_ext.ops.project import densify, project
 from pyg_hetero_ext.ops.relational import relational_product
 from pyg_hetero_ext.plan.features import Features
-from pyg_hetero_ext.plan.graph import NORMS, Graph, Options
+from pyg_hetero_ext.plan.graph import NORMS, Graph, Options, replaced
 
 # The multiplications that take about as long as the host needs for one relational product.
 _CALL_ON_CPU, _CALL_ON_GPU = 2**22, 2**33
@@ -87,7 +87,7 @@ def add_linear(
         totals.add_self(job.group, term.x_dst, term.root, term.bias)
 
     for members in batches.values():
-        sizes = {job.group: job.size[1] for job in members}
+        sizes = {job.group: job.size()[1] for job in members}
         batch = _join(totals, members, sizes, fused=product is None)
         if product is None:
             norm = members[0].term.norm
@@ -104,9 +104,9 @@ def add_linear(
 
 def _work(totals: Totals, jobs: list[Job]) -> int:
     """The edges, unless a call of their own would spend more on passing over the nodes."""
-    edges = sum([job.adjacency.num_edges for job in jobs])
-    sources = {totals.number(job.term.x_src): job.size[0] for job in jobs}
-    return edges if 2 * edges >= sum(sources.values()) + jobs[0].size[1] else 0
+    edges = sum([job.adjacency.num_edges() for job in jobs])
+    sources = {totals.number(job.term.x_src): job.size()[0] for job in jobs}
+    return edges if 2 * edges >= sum(sources.values()) + jobs[0].size()[1] else 0
 
 
 def _even_out_widths(totals: Totals, jobs: list[Job]) -> list[Job]:
@@ -116,14 +116,15 @@ def _even_out_widths(totals: Totals, jobs: list[Job]) -> list[Job]:
         x, weight = job.term.x_src, job.term.weight
         budget = _CALL_ON_CPU if x.is_cpu else _CALL_ON_GPU
         cheap = (
-            x.size(0) * weight.numel() <= budget and x.size(0) <= 2 * job.adjacency.num_edges + 1024
+            x.size(0) * weight.numel() <= budget
+            and x.size(0) <= 2 * job.adjacency.num_edges() + 1024
         )
         if cheap and weight.dim() == 2 and weight.size(0) != weight.size(1):
             width = weight.size(1)
             if width not in identities:
                 identities[width] = torch.eye(width, dtype=weight.dtype, device=weight.device)
             x = project(x, totals.features(totals.number(x)), weight)
-            job = job._replace(term=job.term._replace(x_src=x, weight=identities[width]))
+            job = replaced(job, term=replaced(job.term, x_src=x, weight=identities[width]))
         evened.append(job)
     return evened
 
@@ -143,7 +144,7 @@ def _join(totals: Totals, jobs: list[Job], sizes: dict[Hashable, int], fused: bo
     graph = Graph(Options(num_src, num_dst, len(jobs)))
     for source, job in zip(sources, jobs, strict=True):
         placement = (src_starts[source], 1, dst_starts[job.group], 1)
-        graph.add(edge_argument(job.key), job.adjacency, job.size, placement, job.term.self_loops)
+        graph.add(edge_argument(job.key), job.adjacency, job.size(), placement, job.term.self_loops)
     features = totals.features(sources[0]) if fused else None
     if features is None:
         x = concatenate([for_product(densify(totals.inputs[at])) for at in src_starts])

@@ -27,7 +27,6 @@ class Job(NamedTuple):
         adjacency = read_adjacency(edge_argument(key), term.edge_index, term.x_src.device)
         return Job(key, group, term, adjacency)
 
-    @property
     def size(self) -> tuple[int, int]:
         term = self.term
         return term.x_src.size(0), term.num_dst if term.x_dst is None else term.x_dst.size(0)

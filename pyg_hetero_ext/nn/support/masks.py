@@ -1,0 +1,49 @@
+"""An explainer's edge masks, for layers that take dicts of edge types."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+from torch_geometric.typing import EdgeType
+
+from pyg_hetero_ext.nn.support.base import FusedConv
+from pyg_hetero_ext.nn.support.keys import TypeDict, type_keys
+
+
+class EdgeMasks(TypeDict):
+    """Receives an explainer's masks: PyG hands them only to dicts keyed by edge type."""
+
+    def __init__(self, edge_types: Iterable[EdgeType]) -> None:
+        edge_types = list(edge_types)
+        super().__init__(
+            type_keys(edge_types), {kind: FusedConv(node_dim=0) for kind in edge_types}
+        )
+
+    def is_active(self) -> bool:
+        return any([holder._explain for holder in self.values()])
+
+    def scale(self, edge_counts: Mapping[EdgeType, int], like: Tensor) -> Tensor | None:
+        """The masks of these edge types, end to end."""
+        if not self.is_active():
+            return None
+        masks = []
+        for edge_type, count in edge_counts.items():
+            holder, ones = self[edge_type], like.new_ones(count)
+            masks.append(holder.explain_message(ones, None) if holder._explain else ones)
+        return torch.cat(masks)
+
+    def tie(self, outputs: Any, inputs: Any) -> Any:
+        """While explaining, gives every mask and input a gradient, if only one of zeros.
+
+        ``GNNExplainer`` refuses a type that cannot reach the explained output.
+        """
+        if not self.is_active():
+            return outputs
+        tensors = [holder._edge_mask for holder in self.values()] + tree_leaves(inputs)
+        zero = sum(t[:0].sum() for t in tensors if isinstance(t, Tensor) and t.requires_grad)
+        return tree_map_only(Tensor, lambda t: t + zero if t.is_floating_point() else t, outputs)
+
+    def __repr__(self) -> str:
+        return "EdgeMasks()"
