@@ -57,7 +57,7 @@ def product_dtype(tensor: Tensor) -> torch.dtype:
 def check_positive(name: str, value: Any, lazy: bool = False) -> None:
     if not hasattr(value, "__index__") or isinstance(value, bool):
         raise TypeError(f"{name} must be an integer, got {value!r}")
-    if value <= 0 and not (lazy and value == -1):
+    if value <= 0 and not (lazy and value >= -1):
         raise ValueError(f"{name} must be positive{' or -1' if lazy else ''}, got {value}")
 
 

@@ -53,8 +53,11 @@ def plot_embeddings(
     classes = labels.unique().tolist()
     for panel, (name, z) in zip(axes, embeddings.items()):
         tsne = TSNE(perplexity=min(30, shown.numel() / 3), random_state=0)
-        points = tsne.fit_transform(z.detach().float().cpu()[shown].numpy())
-        dots = [panel.scatter(*points[(labels == c).numpy()].T, s=5, linewidths=0) for c in classes]
+        x, y = tsne.fit_transform(z.detach().float().cpu()[shown].numpy()).T
+        dots = [
+            panel.scatter(x[labels.numpy() == c], y[labels.numpy() == c], s=5, linewidths=0)
+            for c in classes
+        ]
         panel.set_title(f"{_literal(name)} (t-SNE)")
         panel.set_axis_off()
     names = [_literal(class_names[c]) if class_names else f"class {c}" for c in classes]

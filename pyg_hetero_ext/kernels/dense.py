@@ -16,9 +16,8 @@ def empty(like: Tensor, *shape: int) -> Tensor:
     if size < _HUGE_PAGES_FROM or not like.is_cpu:
         return like.new_empty(shape)
     # NumPy asks for huge pages, which makes first touching the memory far cheaper.
-    return like.new_empty(0).set_(
-        torch.from_numpy(np.empty(size, np.uint8)).untyped_storage(), 0, shape
-    )
+    storage = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
+    return like.new_empty(0).set_(storage).resize_(shape)
 
 
 def suits_onednn(rows: int, weight: Tensor) -> bool:

@@ -109,13 +109,15 @@ class GATConv(FusedConv):
         size: tuple[int, int] | None = None,
         return_attention_weights: bool | None = None,
     ) -> Any:
-        """Args:
-        x: features [nodes, in_channels], dense or sparse, or a pair for a bipartite graph.
-        edge_index: [2, edges], a transposed sparse adjacency, or a ``Plan``.
-        edge_attr: [edges, edge_dim].
-        size: the numbers of sources and destinations, if ``x`` does not tell.
-        return_attention_weights: also return ``(edges, alpha)``, self-loops included; for a
-            ``SparseTensor``, the matrix with ``alpha`` as its values.
+        """Returns [destinations, heads * out_channels], or the mean over the heads.
+
+        Args:
+            x: features [nodes, in_channels], dense or sparse, or a pair for a bipartite graph.
+            edge_index: [2, edges], a transposed sparse adjacency, or a ``Plan``.
+            edge_attr: [edges, edge_dim].
+            size: the numbers of sources and destinations, if ``x`` does not tell.
+            return_attention_weights: also return ``(edges, alpha)``, self-loops included; for a
+                ``SparseTensor``, the matrix with ``alpha`` as its values.
         """
         x_src, x_dst = x if isinstance(x, (tuple, list)) else (x, x)
         for features in (x_src,) if x_dst is None else (x_src, x_dst):

@@ -102,7 +102,8 @@ class HeteroConv(Module):
         for name in kwargs_dict:
             if not name.endswith("_dict"):
                 raise ValueError(f"The keywords of HeteroConv must end in '_dict', got {name!r}")
-        calls, counts = [], {}
+        calls = []
+        counts: dict[NodeType, int] = {}
         for kind, conv in self.convs.items():
             if not any([kind in given for given in (*args_dict, *kwargs_dict.values())]):
                 continue

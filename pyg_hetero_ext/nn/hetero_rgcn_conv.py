@@ -43,6 +43,8 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
         targets: the node types wanted. Work and parameters that only serve others are left out.
     """
 
+    basis: Any
+
     def __init__(
         self,
         in_channels: int | Mapping[NodeType, int],
@@ -72,7 +74,7 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
         self.root, self.bias = LazyParameterDict(), LazyParameterDict()
         has_bases = num_bases is not None and len(sources) > 0
         self.register_parameter(
-            "basis", new_parameter(num_bases, known, out_channels) if has_bases else None
+            "basis", new_parameter(num_bases or 0, known, out_channels) if has_bases else None
         )
         for kind in self.edge_types:
             if num_bases is None:
@@ -179,7 +181,7 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
         self, edge_types: list[EdgeType], x_dict: Mapping[NodeType, Tensor]
     ) -> list[Tensor]:
         width = self._common_width({kind[0]: x_dict[kind[0]].size(1) for kind in edge_types})
-        if self.basis is not None and edge_types:
+        if self.num_bases is not None and edge_types:
             materialise(self.basis, self.num_bases, width, self.out_channels)
             comp = torch.stack([self.comp[self._edge_keys[kind]] for kind in edge_types])
             return list((comp @ self.basis.flatten(1)).view(-1, *self.basis.shape[1:]).unbind())

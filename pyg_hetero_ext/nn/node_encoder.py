@@ -52,9 +52,11 @@ class NodeEncoder(Module):
         x_dict: Mapping[NodeType, Tensor],
         n_id_dict: Mapping[NodeType, Tensor] | None = None,
     ) -> dict[NodeType, Tensor]:
-        """Args:
-        x_dict: features by node type.
-        n_id_dict: for a mini-batch, each node's id in the full graph (``batch.n_id_dict``).
+        """Returns [nodes, channels] by node type.
+
+        Args:
+            x_dict: features by node type.
+            n_id_dict: for a mini-batch, each node's id in the full graph (``batch.n_id_dict``).
         """
         out = {}
         for kind, count in self.num_nodes.items():

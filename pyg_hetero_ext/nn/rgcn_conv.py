@@ -26,7 +26,7 @@ from pyg_hetero_ext.nn.support.relational import RelationalConv, check_edge_weig
 from pyg_hetero_ext.ops.operator import is_traced
 from pyg_hetero_ext.ops.project import densify, project
 from pyg_hetero_ext.ops.relational import relational_lookup, relational_product
-from pyg_hetero_ext.plan.adjacency import Adjacency, Plan, read_adjacency
+from pyg_hetero_ext.plan.adjacency import Adjacency, Plan, read_adjacency, unplanned
 from pyg_hetero_ext.plan.edges import check_ranges
 from pyg_hetero_ext.plan.features import Features
 from pyg_hetero_ext.plan.graph import TO_EDGES, Graph, Options
@@ -54,6 +54,10 @@ class RGCNConv(RelationalConv, LazyModule):
             ``i`` over all relations.
         **kwargs: passed to ``MessagePassing``.
     """
+
+    comp: Any
+    root: Any
+    bias: Any
 
     def __init__(
         self,
@@ -108,13 +112,15 @@ class RGCNConv(RelationalConv, LazyModule):
         edge_weight: Tensor | None = None,
         **message_kwargs: Any,
     ) -> Tensor:
-        """Args:
-        x: features [nodes, in_channels], dense or sparse; node ids [nodes]; ``None`` for the
-            ids 0 to ``in_channels - 1``; or a pair of these for sources and destinations.
-        edge_index: [2, edges], a transposed sparse adjacency, or a ``Plan``.
-        edge_type: [edges]. Not needed with one relation, or if a sparse adjacency holds it.
-        edge_weight: [edges]; multiplies ``c_rij``. Under ``"sym"``, degrees sum the weights.
-        **message_kwargs: handed to a subclass's ``message``.
+        """Returns [destinations, out_channels].
+
+        Args:
+            x: features [nodes, in_channels], dense or sparse; node ids [nodes]; ``None`` for the
+                ids 0 to ``in_channels - 1``; or a pair of these for sources and destinations.
+            edge_index: [2, edges], a transposed sparse adjacency, or a ``Plan``.
+            edge_type: [edges]. Not needed with one relation, or if a sparse adjacency holds it.
+            edge_weight: [edges]; multiplies ``c_rij``. Under ``"sym"``, degrees sum the weights.
+            **message_kwargs: handed to a subclass's ``message``.
         """
         x_src, x_dst = x if isinstance(x, (tuple, list)) else (x, x)
         device = self.weight.device
@@ -190,7 +196,9 @@ class RGCNConv(RelationalConv, LazyModule):
         if isinstance(edge_index, Plan) and edge_index.edge_type is not None:
             given = edge_index.edge_type
         stored = adjacency.values if self.num_relations > 1 else None
-        if stored is not None and (given is None or isinstance(edge_index, SparseTensor)):
+        if stored is not None and (
+            given is None or isinstance(unplanned(edge_index), SparseTensor)
+        ):
             given = stored
         elif given is not None:
             check_index("edge_type", given, adjacency.ids.device)

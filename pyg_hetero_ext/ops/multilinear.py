@@ -17,10 +17,12 @@ from pyg_hetero_ext.plan.graph import Graph
 
 
 class Multilinear:
-    """Args:
-    partials: ``(back end, call, *operands, g) -> a derivative per operand and for g``. It
-        computes at least those marked in ``call.flags``.
-    allocate: ``(graph, *operands) -> an empty result of f``.
+    """A differentiable ``f``, given by the partial derivatives of its ``F``.
+
+    Args:
+        partials: ``(back end, call, *operands, g) -> a derivative per operand and for g``. It
+            computes at least those marked in ``call.flags``.
+        allocate: ``(graph, *operands) -> an empty result of f``.
     """
 
     def __init__(

@@ -37,18 +37,20 @@ def is_traced() -> bool:
 
 
 class Operator:
-    """Args:
-    compute: ``(back end, call, operands) -> outputs``, on contiguous tensors.
-    allocate: ``(call, operands) -> outputs``, empty but of the right shapes and dtypes.
-    gradient: ``(call, operands, outputs, grads, needs) -> a gradient per operand``.
-    keeps_outputs: whether ``gradient`` reads ``outputs``.
+    """A function of a graph and tensors, registered as ``pyg_hetero_ext::name``.
+
+    Args:
+        compute: ``(back end, call, operands) -> outputs``, on contiguous tensors.
+        allocate: ``(call, operands) -> outputs``, empty but of the right shapes and dtypes.
+        gradient: ``(call, operands, outputs, grads, needs) -> a gradient per operand``.
+        keeps_outputs: whether ``gradient`` reads ``outputs``.
     """
 
     def __init__(
         self,
         name: str,
-        compute: Callable[[ModuleType, Call, Operands], Sequence[Tensor]],
-        allocate: Callable[[Call, Operands], Sequence[Tensor]],
+        compute: Callable[[ModuleType, Call, Any], Sequence[Tensor]],
+        allocate: Callable[[Call, Any], Sequence[Tensor]],
         gradient: Callable[..., Operands] | None = None,
         keeps_outputs: bool = False,
     ) -> None:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch_geometric import EdgeIndex
 from torch_geometric.typing import SparseTensor
+from torch_geometric.utils import is_sparse
 
 from pyg_hetero_ext.checks import check_index, check_shape, label
 from pyg_hetero_ext.plan import cache
@@ -49,21 +50,42 @@ class Plan:
         adjacency = read_adjacency("edge_index", edge_index)
         if edge_type is not None:
             check_index("edge_type", edge_type, adjacency.ids.device)
-        pairs = torch.stack(adjacency.endpoints())
-        self.__setstate__((pairs, edge_type, adjacency.values, adjacency.size))
+        if adjacency.values is not None and adjacency.values.requires_grad:
+            raise ValueError(
+                "A Plan is a copy, so the values of edge_index would get no gradient: "
+                "pass them as edge weights"
+            )
+        edges = unplanned(edge_index)
+        pairs, matrix = (
+            torch.stack(adjacency.endpoints()),
+            edges.clone() if is_sparse(edges) else None,
+        )
+        self.__setstate__((pairs, edge_type, adjacency.values, adjacency.size, matrix))
 
     def __getstate__(self) -> tuple[Any, ...]:
-        return self.edge_index, self.edge_type, self.values, self.size
+        return self.edge_index, self.edge_type, self.values, self.size, self.matrix
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         tensors: list[Any] = [None if t is None else cache.freeze(t) for t in state[:3]]
         self.edge_index, self.edge_type, self.values = tensors
-        self.size = state[3]
+        self.size, self.matrix = state[3:]
         # Or torch 2.7's garbage collection may drop the cache's weak references to them.
         self._storages = [t.untyped_storage() for t in tensors if t is not None]
 
     def __repr__(self) -> str:
         return f"Plan(num_edges={self.edge_index.size(1)}, device={self.edge_index.device})"
+
+
+def unplanned(edges: Any) -> Any:
+    """What a ``Plan`` stands for, as PyG treats each format differently; else ``edges``."""
+    if not isinstance(edges, Plan):
+        return edges
+    return edges.edge_index if edges.matrix is None else edges.matrix
+
+
+def edge_values(edges: Any, adjacency: Adjacency, edge_weight: Tensor | None) -> Tensor | None:
+    """With a sparse adjacency, PyG's layers use its values and ignore ``edge_weight``."""
+    return adjacency.values if is_sparse(unplanned(edges)) else edge_weight
 
 
 def plan_each(edge_index_dict: Mapping[Any, Any]) -> dict[Any, Plan]:

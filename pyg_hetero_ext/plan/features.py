@@ -69,6 +69,7 @@ class Features:
     def slot_matrix(self, dtype: torch.dtype, plan: RelationalPlan) -> Csr:
         """Each source slot's features, in the columns of its relation: [slots, relations * in]."""
         matrix = self.matrix(dtype)
+        assert matrix is not None
         rows, width = matrix.select(plan.src.node), matrix.num_cols
         relation = plan.slots_of_relations().rows().index_select(0, rows.rows())
         col = rows.col.add(relation, alpha=width)

@@ -23,7 +23,9 @@ NODES, FROM_SLOTS, TO_EDGES = range(3)
 
 def replaced(record: Any, **changes: Any) -> Any:
     """A named tuple's ``_replace``, which ``torch.compile`` cannot trace in torch 2.7."""
-    return type(record)(*[changes.get(name, old) for name, old in zip(type(record)._fields, record)])
+    return type(record)(
+        *[changes.get(name, old) for name, old in zip(type(record)._fields, record)]
+    )
 
 
 class Options(NamedTuple):

@@ -246,6 +246,58 @@ def test_t3_absent_equals_empty_and_typos_are_caught(layer):
         model(x, edges | extra)
 
 
+@pytest.mark.parametrize("layer", ["sage", "graph", "gat", "our_rgcn", "transformer"])
+def test_t3_an_absent_source_type_equals_an_empty_one(layer):
+    x, edges = hetero_graph(sizes={"a": 13, "b": 9, "c": 0})
+    model = to_hetero(Net(layer), METADATA, "mean").double()
+    expected = model(x, edges)["a"]
+    del x["c"]
+    assert_close(model(x, {kind: e for kind, e in edges.items() if "c" not in kind})["a"], expected)
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda: pyg.TransformerConv(6, 6, edge_dim=-1),
+        lambda: pyg.GINEConv(torch.nn.Linear(6, 6), edge_dim=-1),
+        lambda: pyg.GATConv(6, 6, edge_dim=-1),
+    ],
+)
+def test_t3_absent_edge_attributes(make):
+    def forward(self, x, edge_index, edge_attr):
+        return self.conv(x, edge_index, edge_attr)
+
+    (x, edges), last = hetero_graph(), METADATA[1][-1]
+    edges[last] = edges[last][:, :0]
+    attrs = {k: torch.randn(e.size(1), 1 + at).double() for at, (k, e) in enumerate(edges.items())}
+    model = to_hetero(model_with(forward, conv=make()), METADATA).double()
+    with torch.no_grad():
+        model(
+            x, edges | {last: torch.zeros(2, 1).long()}, attrs | {last: torch.ones(1, 5).double()}
+        )
+    expected = model(x, edges, attrs)
+    del edges[last], attrs[last]
+    assert_close(model(x, edges, attrs), expected)
+
+
+def test_branches_behind_flags_are_copied_or_refused():
+    def forward(self, x, edge_index, deep=False, mode="plain"):
+        return self.conv(x, edge_index) if deep else self.lin(x) if mode == "linear" else x
+
+    model = to_hetero(model_with(forward, lin=pyg.Linear(6, 6)), METADATA).double()
+    assert len(model.conv) == 5
+    with pytest.raises(ValueError, match="reach 'lin' in a way that conversion did not see"):
+        model(*hetero_graph(), mode="linear")
+
+
+def test_a_shared_layer_caches_no_graph():
+    cached, plain = (
+        to_hetero(Stack(pyg.GCNConv(6, 4, cached=c)), ONE_TYPE, shared="conv")
+        for c in (True, False)
+    )
+    assert_same_model(cached, plain, *hetero_graph(6, ONE_TYPE))
+
+
 def test_t4_follows_train_and_eval():
     def forward(self, x, edge_index):
         edge_index, _ = dropout_edge(edge_index, 0.0, training=self.training)

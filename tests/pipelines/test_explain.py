@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch_geometric import nn as pyg
 from torch_geometric.explain import Explainer, GNNExplainer
+from torch_geometric.utils import get_num_hops
 
 from pyg_hetero_ext import nn
 from tests.helpers import Stack
@@ -32,7 +33,7 @@ class Classifier(torch.nn.Module):
 def explain(layer, *inputs, **kwargs):
     config = {"mode": "multiclass_classification", "task_level": "node", "return_type": "raw"}
     model = Classifier(layer)
-    before = model(*inputs, **kwargs)
+    before, hops = model(*inputs, **kwargs), get_num_hops(model)
     explainer = Explainer(
         model,
         GNNExplainer(epochs=80, lr=0.05),
@@ -43,6 +44,7 @@ def explain(layer, *inputs, **kwargs):
     )
     explanation = explainer(*inputs, index=0, **kwargs)
     assert torch.equal(model(*inputs, **kwargs), before)
+    assert get_num_hops(model) == hops
     return explanation
 
 

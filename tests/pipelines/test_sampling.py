@@ -146,6 +146,24 @@ def test_to_sparse_tensor(name):
 
 
 @needs("torch_sparse")
+@pytest.mark.parametrize("valued", [False, True])
+def test_plans_and_weights_with_a_sparse_tensor_count_as_in_pyg(valued):
+    data, kind = sparse_graph().coalesce(), ("a", "self", "a")
+    weights = {kind: torch.rand(data[kind].num_edges).double()}
+    matrix = ToSparseTensor()(data)[kind].adj_t.set_value(weights[kind] if valued else None, "coo")
+    x, edges = data.x_dict, {kind: matrix}
+    for conv, extra in (
+        (pyg.SAGEConv(6, 4), ()),
+        (pyg.GraphConv(6, 4), (weights,)),
+        (pyg.GCNConv(6, 4, improved=True), ()),
+        (pyg.GATConv(6, 4, edge_dim=1, add_self_loops=False), ()),
+    ):
+        ours, theirs = (library.HeteroConv({kind: conv}).double() for library in (nn, pyg))
+        for given in (edges, ours.plan(edges)):
+            assert_close(ours(x, given, *extra), theirs(x, edges, *extra))
+
+
+@needs("torch_sparse")
 @pytest.mark.parametrize("layer", ["sage", "graph"])
 def test_values_of_a_sparse_tensor_count_as_in_pyg(layer):
     data = sparse_graph().coalesce()

@@ -1,6 +1,7 @@
 """Segment matmuls, over chunks of slots that stay in cache."""
 
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +13,21 @@ from pyg_hetero_ext.kernels.torch_kernels.sparse import spmm
 
 _CHUNK_ELEMENTS, _CHUNK_ROWS = 2**19, 2048
 _SHORT_WORK = 2**17  # Multiplications that take about as long as calling mm does.
+
+
+class _Work(NamedTuple):
+    """One chunk's operands and results, each a tensor or, if it is not needed, ``None``."""
+
+    left: Any
+    weight: Tensor
+    right: Any
+    to_left: Any
+    outer: Any
+    to_right: Any
+
+
+def _pick(rows: Any, index: Any) -> Any:
+    return None if rows is None else rows[index]
 
 
 def _form_rows(rows: Rows, chunk: Chunk) -> Tensor:
@@ -42,35 +58,28 @@ def segment_products(
     multiply = _multiply_dense if blocks == 1 else _multiply_blocks
     max_rows = max(_CHUNK_ELEMENTS // max(width_in, width_out, 1), _CHUNK_ROWS)
     for chunk in chunks_of(segments, max_rows):
-        multiply(
-            chunk,
+        work = _Work(
             _form_rows(left, chunk) if wanted[1] or wanted[2] else None,
             weight,
             None if right is None else _form_rows(right, chunk),
-            None if to_left is None else to_left[chunk.start : chunk.stop],
+            _pick(to_left, slice(chunk.start, chunk.stop)),
             outer,
-            None if to_right is None else to_right[chunk.start : chunk.stop],
+            _pick(to_right, slice(chunk.start, chunk.stop)),
         )
+        multiply(chunk, work)
     return to_left, outer, to_right
 
 
-def _multiply_dense(
-    chunk: Chunk,
-    left: Tensor | None,
-    weight: Tensor,
-    right: Tensor | None,
-    to_left: Tensor | None,
-    outer: Tensor | None,
-    to_right: Tensor | None,
-) -> None:
+def _multiply_dense(chunk: Chunk, work: _Work) -> None:
+    left, weight, right, to_left, outer, to_right = work
     weight, outer = weight.squeeze(1), None if outer is None else outer.squeeze(1)
     cells = weight.size(1) * weight.size(2)
     short, long = set_short_apart(chunk, min(_SHORT_WORK // max(cells, 1), 64), weight.device)
     if short is not None:
-        _multiply_padded(short, left, weight, right, to_left, outer, to_right)
+        _multiply_padded(short, work._replace(weight=weight, outer=outer))
     multiply = matmul if suits_onednn(chunk.stop - chunk.start, weight) else torch.mm
     for relation, rows in long:
-        a, b = None if left is None else left[rows], None if right is None else right[rows]
+        a, b = _pick(left, rows), _pick(right, rows)
         if to_right is not None:
             multiply(a, weight[relation], out=to_right[rows])
         if to_left is not None:
@@ -79,20 +88,16 @@ def _multiply_dense(
             outer[relation].addmm_(a.t(), b)
 
 
-def _multiply_padded(
-    short: Padded,
-    left: Tensor | None,
-    weight: Tensor,
-    right: Tensor | None,
-    to_left: Tensor | None,
-    outer: Tensor | None,
-    to_right: Tensor | None,
-) -> None:
+def _multiply_padded(short: Padded, work: _Work) -> None:
     """One ``bmm`` for many short segments, each of which would not repay a call of its own."""
-    a, b = (
-        None if rows is None else rows.index_select(0, short.source).unflatten(0, short.shape)
-        for rows in (left, right)
-    )
+    left, weight, right, to_left, outer, to_right = work
+
+    def padded(rows: Any) -> Any:
+        return (
+            None if rows is None else rows.index_select(0, short.source).unflatten(0, short.shape)
+        )
+
+    a, b = padded(left), padded(right)
     matrices = weight.index_select(0, short.relations)
     for out, rows, factor in ((to_right, a, matrices), (to_left, b, matrices.mT)):
         if out is not None:
@@ -102,15 +107,8 @@ def _multiply_padded(
         outer.index_add_(0, short.relations, torch.bmm(a.mT, b.mul_(short.is_real)))
 
 
-def _multiply_blocks(
-    chunk: Chunk,
-    left: Tensor | None,
-    weight: Tensor,
-    right: Tensor | None,
-    to_left: Tensor | None,
-    outer: Tensor | None,
-    to_right: Tensor | None,
-) -> None:
+def _multiply_blocks(chunk: Chunk, work: _Work) -> None:
+    left, weight, right, to_left, outer, to_right = work
     blocks = weight.size(1)
 
     def by_block(rows: Tensor | None) -> Sequence[Tensor]:

@@ -88,7 +88,7 @@ def spmm(matrix: Csr, x: Tensor, weight: Tensor | None = None) -> Tensor:
         matrix.ptr,
         matrix.col,
         no_values if matrix.value is None else matrix.value,
-        matrix.col if weight is None else matrix.edge,
+        matrix.col if matrix.edge is None else matrix.edge,
         no_values if weight is None else weight,
     )
     scalars = (matrix.num_rows, int(matrix.value is not None), int(weight is not None))

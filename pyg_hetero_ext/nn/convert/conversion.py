@@ -41,6 +41,7 @@ class Conversion:
         self.names = [parameter.name for parameter in named]
         self.required = [p.name for p in named if p.default is inspect.Parameter.empty]
         self.optional = [p.name for p in named if p.default is None]
+        self.flipped_flags = {p.name: not p.default for p in named if isinstance(p.default, bool)}
         for name, level in self.input_map.items():
             if name not in self.names or level not in (NODE, EDGE, GRAPH):
                 raise ValueError(
@@ -51,6 +52,7 @@ class Conversion:
         hide_aggregations(self.template)
         self.stand_ins: list[str] = []
         self.containers = [""]
+        self.served: dict[str, list[Any]] = {}
         self.programs: dict[Any, list[Step]] = {}
 
     def __getstate__(self) -> dict[str, Any]:
@@ -73,25 +75,21 @@ class Conversion:
             if not found:
                 raise failures[-1]
             programs += found
-        # An optional argument may guard a branch that neither extreme takes.
-        for extra in self.optional if len(self.optional) > 1 else ():
-            given = (*self.required, extra)
+        # One optional argument or flag may guard a branch that neither extreme takes.
+        changes: dict[str, Any] = {**dict.fromkeys(self.optional, BY_TYPE), **self.flipped_flags}
+        for changed, form in changes.items():
+            forms = {**dict.fromkeys(self.required, BY_TYPE), changed: form}
             with contextlib.suppress(ValueError):
-                programs.append(
-                    self._trace(
-                        tuple(BY_TYPE if n in given else OMITTED for n in self.names), {"": True}
-                    )
-                )
+                pattern = tuple(forms.get(name, OMITTED) for name in self.names)
+                programs.append(self._trace(pattern, {"": True}))
 
         orphans = unreached(self.node_types, self.edge_types)
         needed = any(map(reads_a_convolution, programs))
         self.stand_ins = [kind for kind in orphans if needed or kind in (self.targets or ())]
         types = self._module_types(programs, None)
-        return (
-            programs[0],
-            types,
-            None if self.targets is None else self._module_types(programs, self.targets),
-        )
+        kept = None if self.targets is None else self._module_types(programs, self.targets)
+        self.served = types if kept is None else kept
+        return programs[0], types, kept
 
     def _module_types(
         self, programs: list[list[Step]], targets: list[str] | None
@@ -159,6 +157,13 @@ class Conversion:
         if key not in self.programs:
             program = self._trace(key[0], dict(zip(self.containers, key[1], strict=True)))
             assign_types(program, self.node_types, self.edge_types, self.stand_ins, self.targets)
+            for step in program:
+                served = set(self.served.get(step.target, ())) if step.calls_module else None
+                if served is not None and not served.issuperset(step.types):
+                    raise ValueError(
+                        f"These arguments reach {step.target!r} in a way that conversion did not "
+                        "see, so it has no copies for them: make that way the default of forward"
+                    )
             self.programs[key] = program
 
     def _check(self, program: list[Step], inputs: dict[str, Any]) -> None:

@@ -27,7 +27,9 @@ def reset_trainable(module: Module) -> None:
         for child in module.children():
             reset_trainable(child)
         return
-    frozen = [p for p in module.parameters() if not p.requires_grad and not is_lazy(p)]
+    frozen: list[torch.Tensor] = [
+        p for p in module.parameters() if not p.requires_grad and not is_lazy(p)
+    ]
     # A wholly frozen part also keeps its statistics.
     for part in module.modules():
         own = list(part.parameters())
@@ -45,10 +47,12 @@ def is_within(path: str, names: Collection[str]) -> bool:
 
 
 class Copier:
-    """Args:
-    types: for each leaf that ``forward`` calls, the types that an unpruned model copies it for.
-    kept: the same after pruning, with the paths of the attributes that are read; ``None`` if
-        nothing is pruned.
+    """Builds the modules of a converted model.
+
+    Args:
+        types: for each leaf that ``forward`` calls, the types that an unpruned model copies it for.
+        kept: the same after pruning, with the paths of the attributes that are read; ``None`` if
+            nothing is pruned.
     """
 
     def __init__(

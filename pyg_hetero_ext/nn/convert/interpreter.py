@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import Module
 from torch_geometric.nn import Linear
 
+from pyg_hetero_ext.nn.convert.absent import without_edges
 from pyg_hetero_ext.nn.convert.program import (
     EDGE,
     GRAPH,
@@ -22,7 +23,7 @@ from pyg_hetero_ext.nn.convert.program import (
 from pyg_hetero_ext.nn.convert.relations import RelationCall, convolve, variant
 from pyg_hetero_ext.nn.support.keys import TypeDict
 from pyg_hetero_ext.nn.support.lazy import apply_linear
-from pyg_hetero_ext.nn.support.schema import features_of, no_edges
+from pyg_hetero_ext.nn.support.schema import features_of
 
 MERGES: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
@@ -42,6 +43,13 @@ def _at(holder: Any, path: str) -> Any:
 
 def _copy_for(module: Module, kind: Any) -> Any:
     return module[kind] if isinstance(module, TypeDict) else module
+
+
+def _shared_for(conv: Module, kind: Any) -> Module:
+    """A layer that serves all edge types adds no loops between types and caches no graph."""
+    if kind[0] != kind[2] and getattr(conv, "add_self_loops", False):
+        conv = variant(conv, add_self_loops=False)
+    return variant(conv, cached=False) if getattr(conv, "cached", False) else conv
 
 
 class Interpreter:
@@ -150,17 +158,19 @@ class Interpreter:
         features = [self.values[source.number] for source in step.inputs if source.level == NODE]
         incoming: dict[str, list[Any]] = {}
         for kind in step.types:
-            values = self.values
-            if step.adjacency is not None and kind not in values[step.adjacency.number]:
-                if features and not (kind[0] in features[0] and kind[2] in features[0]):
-                    continue
-                values = self._without_edges(step, kind, features)
-            elif features:
-                for end in (kind[0], kind[2]):
-                    features_of(features[0], end)
+            values, has_edges = (
+                self.values,
+                step.adjacency is not None and kind in self.values[step.adjacency.number],
+            )
+            if features and not has_edges and kind[2] not in features[0]:
+                continue
             conv = _copy_for(convs, kind)
-            if conv is convs and kind[0] != kind[2] and getattr(conv, "add_self_loops", False):
-                conv = variant(conv, add_self_loops=False)
+            if not has_edges:
+                values = without_edges(step, kind, conv, values)
+            for end in kind[::2] if features and has_edges else ():
+                features_of(features[0], end)
+            if conv is convs:
+                conv = _shared_for(conv, kind)
             calls.append(RelationCall(kind, conv, *self._operands(step, kind, values)))
             incoming.setdefault(kind[2], []).append(kind)
         outputs, self.batching[step.target] = convolve(calls, self.aggr in ("sum", "mean"))
@@ -180,17 +190,3 @@ class Interpreter:
             shares = zip(incoming[kind], beta.detach().unbind(-1), strict=True)
             weights.update({key: share for key, share in shares if key[1] != NO_RELATION})
         return merged
-
-    def _without_edges(
-        self, step: Step, kind: Any, features: list[dict[str, Any]]
-    ) -> dict[int, Any]:
-        """The step's operands, with an empty edge type ``kind`` added."""
-        values = {source.number: self.values[source.number] for source in step.inputs}
-        for source in step.inputs:
-            if source is step.adjacency:
-                device = features[0][kind[0]].device if features else torch.device("cpu")
-                values[source.number] = {kind: no_edges(device)}
-            elif source.level == EDGE and source.number in step.required:
-                others = list(values[source.number].values())
-                values[source.number] = {kind: others[0][:0]} if others else {}
-        return values

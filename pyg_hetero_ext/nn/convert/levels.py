@@ -100,6 +100,6 @@ def _read_module_call(step: Step, root: Root) -> set[Step]:
         for name, value in given.items()
         if signature.parameters[name].default is inspect.Parameter.empty
         # NNConv and others declare edge_attr optional but fail without it.
-        or (name == "edge_attr" and not hasattr(module, "lin_edge"))
+        or name == "edge_attr"
     ]
     return {value for name, value in given.items() if name.startswith(("edge_", "adj"))}

@@ -20,7 +20,7 @@ from pyg_hetero_ext.nn.terms.totals import Job, Totals
 from pyg_hetero_ext.ops.degree import edge_coefficients
 from pyg_hetero_ext.ops.precision import sum_dtype
 from pyg_hetero_ext.ops.project import densify
-from pyg_hetero_ext.plan.adjacency import Plan, read_adjacency
+from pyg_hetero_ext.plan.adjacency import edge_values, read_adjacency, unplanned
 from pyg_hetero_ext.plan.graph import Graph, Options
 
 BATCHED = "batched"
@@ -40,7 +40,9 @@ def convolve(
 
     There is one output per edge type, in order, unless they may be ``summed`` on the way.
     """
-    linear, attention, how, alone = [], [], {}, {}
+    linear: list[Job] = []
+    attention: list[Job] = []
+    how, alone = {}, {}
     for call in calls:
         term = _term(call)
         how[call.edge_type] = term if isinstance(term, str) else BATCHED
@@ -85,21 +87,13 @@ def _term(call: RelationCall) -> Any:
     return rule(conv, *call.args, **call.kwargs)
 
 
-def _plain(value: Any) -> Any:
-    """An argument for a layer that knows no ``Plan``."""
-    if not isinstance(value, Plan):
-        return value
-    if value.values is not None:
-        raise ValueError(
-            "A Plan of a sparse matrix with values serves only layers that are batched"
-        )
-    return value.edge_index
-
-
 def _run_alone(call: RelationCall) -> Any:
     conv, args, kwargs = call.conv, call.args, call.kwargs
     if not isinstance(conv, FusedConv):
-        args, kwargs = tuple(map(_plain, args)), {name: _plain(v) for name, v in kwargs.items()}
+        args, kwargs = (
+            tuple(map(unplanned, args)),
+            {name: unplanned(v) for name, v in kwargs.items()},
+        )
     if isinstance(conv, GCNConv) and call.edge_type[0] != call.edge_type[2]:
         return _bipartite_gcn(conv, *args, **kwargs)
     return conv(*args, **kwargs)
@@ -121,7 +115,7 @@ def _bipartite_gcn(conv: Any, x: Any, edge_index: Any, edge_weight: Tensor | Non
     x_src = densify(x[0])
     size = (x_src.size(-2), x[1].size(-2))
     adjacency = read_adjacency("edge_index", edge_index, x_src.device)
-    weight = edge_weight if adjacency.values is None else adjacency.values
+    weight = edge_values(edge_index, adjacency, edge_weight)
     if conv.normalize:
         graph = Graph(Options(*size))
         graph.add("edge_index", adjacency, size)

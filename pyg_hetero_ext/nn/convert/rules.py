@@ -8,6 +8,7 @@ from torch import Tensor
 from torch_geometric import nn as pyg
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.typing import SparseTensor
+from torch_geometric.utils import is_sparse
 
 from pyg_hetero_ext.checks import check_float
 from pyg_hetero_ext.nn.gat_conv import GATConv
@@ -18,7 +19,7 @@ from pyg_hetero_ext.nn.support.lazy import apply_linear, is_plain_linear, linear
 from pyg_hetero_ext.nn.support.relational import LINEAR_AGGREGATIONS, check_edge_weight
 from pyg_hetero_ext.nn.terms.attention import AttentionTerm
 from pyg_hetero_ext.nn.terms.linear import LinearTerm
-from pyg_hetero_ext.plan.adjacency import Adjacency, read_adjacency
+from pyg_hetero_ext.plan.adjacency import Adjacency, edge_values, read_adjacency, unplanned
 
 Rule = Callable[..., LinearTerm | AttentionTerm | str]
 RULES: dict[type, Rule] = {}
@@ -59,9 +60,8 @@ def _not_linear(conv: Any, x: Any, size: Any, *linears: Any) -> str | None:
     return _not_matrices(x)
 
 
-def _weights(adjacency: Adjacency, edge_weight: Tensor | None) -> Tensor | None:
-    """PyG takes a sparse adjacency's values over ``edge_weight``."""
-    weight = edge_weight if adjacency.values is None else adjacency.values
+def _weights(edges: Any, adjacency: Adjacency, edge_weight: Tensor | None) -> Tensor | None:
+    weight = edge_values(edges, adjacency, edge_weight)
     if weight is None:
         return None
     weight = weight.squeeze(1) if weight.dim() == 2 else weight
@@ -92,7 +92,11 @@ def _sage(conv: Any, x: Any, edge_index: Any, size: Any = None) -> LinearTerm | 
     if conv.project:
         x_src = apply_linear(conv.lin, "x", x_src).relu()
     adjacency = read_adjacency("edge_index", edge_index, x_src.device)
-    weight = None if isinstance(edge_index, SparseTensor) else _weights(adjacency, None)
+    weight = (
+        None
+        if isinstance(unplanned(edge_index), SparseTensor)
+        else _weights(edge_index, adjacency, None)
+    )
     return _neighbours_and_self(conv, (x_src, x_dst), adjacency, weight, conv.lin_l, own)
 
 
@@ -103,7 +107,7 @@ def _graph_conv(
     if reason := _not_linear(conv, x, size, conv.lin_rel, conv.lin_root):
         return reason
     adjacency = read_adjacency("edge_index", edge_index, pair(x)[0].device)
-    weight = _weights(adjacency, edge_weight)
+    weight = _weights(edge_index, adjacency, edge_weight)
     return _neighbours_and_self(conv, pair(x), adjacency, weight, conv.lin_rel, conv.lin_root)
 
 
@@ -115,13 +119,13 @@ def _gcn(conv: Any, x: Any, edge_index: Any, edge_weight: Tensor | None = None) 
         return f"aggr={conv.aggr!r}"
     x_src, x_dst = pair(x)
     adjacency = read_adjacency("edge_index", edge_index, x_src.device)
-    weight, norm, loops = _weights(adjacency, edge_weight), "sum", False
+    weight, norm, loops = _weights(edge_index, adjacency, edge_weight), "sum", False
     if conv.normalize and not isinstance(x, Tensor):
         norm = "sym"
     elif conv.normalize:
         if conv.cached:
             return "cached=True"
-        if adjacency.ptr is not None or adjacency.values is not None:
+        if is_sparse(unplanned(edge_index)):
             return "normalising a sparse adjacency"
         loops = conv.add_self_loops
         if weight is None:

@@ -37,6 +37,9 @@ class Routing(NamedTuple):
 
 
 class FusedConv(MessagePassing):
+    flow: str
+    _user_args: list[str]
+
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         """Keeps PyG from generating ``propagate``.
 

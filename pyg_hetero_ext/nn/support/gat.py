@@ -13,7 +13,7 @@ from pyg_hetero_ext.nn.semantic_attention import order_free
 from pyg_hetero_ext.nn.support.lazy import is_plain_linear, linear_weight
 from pyg_hetero_ext.nn.terms.attention import AttentionTerm
 from pyg_hetero_ext.ops.operator import is_traced
-from pyg_hetero_ext.plan.adjacency import Adjacency, Plan, read_adjacency
+from pyg_hetero_ext.plan.adjacency import Adjacency, read_adjacency, unplanned
 from pyg_hetero_ext.plan.edges import check_ranges
 
 
@@ -53,17 +53,15 @@ def explicit_edges(
         check_ranges(
             [("edge_index", "node", src, counts[0]), ("edge_index", "node", dst, counts[1])]
         )
-    if isinstance(edge_index, Plan):
-        edge_index = edge_index.edge_index
+    edge_index = unplanned(edge_index)
     is_matrix = utils.is_sparse(edge_index)
-    if edge_attr is None and adjacency.values is not None and conv.lin_edge is not None:
-        has_attributes = isinstance(edge_index, SparseTensor) or adjacency.values.dim() > 1
-        edge_attr = adjacency.values if has_attributes else None
-    if edge_attr is not None:
+    if edge_attr is None and adjacency.values is not None and adjacency.values.dim() > 1:
+        edge_attr = adjacency.values
+    if edge_attr is not None and conv.lin_edge is not None:
         edge_attr = check_edge_attr(edge_attr, adjacency)
     if not conv.add_self_loops:
         return edge_index, edge_attr
-    if is_matrix and edge_attr is not None:
+    if is_matrix and edge_attr is not None and conv.lin_edge is not None:
         raise ValueError(
             "edge_attr with add_self_loops=True needs edge_index as a [2, edges] tensor"
         )

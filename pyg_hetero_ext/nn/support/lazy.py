@@ -19,8 +19,8 @@ def is_lazy(parameter: Tensor | None) -> bool:
 
 
 def new_parameter(*shape: int) -> Any:
-    """Lazy if a size is negative."""
-    return UninitializedParameter() if min(shape) < 0 else Parameter(torch.empty(shape))
+    """Lazy if a size is not positive."""
+    return UninitializedParameter() if min(shape) <= 0 else Parameter(torch.empty(shape))
 
 
 def materialise(parameter: Any, *shape: int) -> None:

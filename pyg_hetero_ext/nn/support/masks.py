@@ -13,16 +13,27 @@ from pyg_hetero_ext.nn.support.keys import TypeDict, type_keys
 
 
 class EdgeMasks(TypeDict):
-    """Receives an explainer's masks: PyG hands them only to dicts keyed by edge type."""
+    """Receives an explainer's masks: PyG hands them only to dicts keyed by edge type.
+
+    A mask's holder exists only while it is in use, since PyG counts each as a hop of the model.
+    """
 
     def __init__(self, edge_types: Iterable[EdgeType]) -> None:
-        edge_types = list(edge_types)
-        super().__init__(
-            type_keys(edge_types), {kind: FusedConv(node_dim=0) for kind in edge_types}
-        )
+        super().__init__(type_keys(edge_types), {})
+
+    def __contains__(self, kind: Any) -> bool:
+        return kind in self.key_of
+
+    def __getitem__(self, kind: Any) -> Any:
+        if self.key_of[kind] not in self._modules:
+            self[kind] = FusedConv(node_dim=0)
+        return super().__getitem__(kind)
 
     def is_active(self) -> bool:
-        return any([holder._explain for holder in self.values()])
+        active = any([holder._explain for holder in self._modules.values()])
+        if not active and len(self._modules) > 0:
+            self.clear()
+        return active
 
     def scale(self, edge_counts: Mapping[EdgeType, int], like: Tensor) -> Tensor | None:
         """The masks of these edge types, end to end."""

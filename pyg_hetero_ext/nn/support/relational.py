@@ -37,6 +37,8 @@ def check_edge_weight(name: Any, edge_weight: Any, num_edges: int, device: torch
 
 
 class RelationalConv(FusedConv):
+    aggr_module: Any
+
     def __init__(
         self,
         out_channels: int,

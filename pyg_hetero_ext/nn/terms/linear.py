@@ -97,7 +97,11 @@ def add_linear(
         else:
             out = product(batch)
         # Copies, not views: an in-place edit of one output must not touch the others' history.
-        parts = torch.split_with_sizes_copy(out, list(sizes.values())) if len(sizes) > 1 else [out]
+        parts = (
+            torch.ops.aten.split_with_sizes_copy(out, [*sizes.values()])
+            if len(sizes) > 1
+            else [out]
+        )
         for group, part in zip(sizes, parts, strict=True):
             totals.add(group, part)
 
