@@ -64,6 +64,9 @@ class HeteroModel(Module):
         lines = [f"{path}: {describe(how)}" for path, how in self._batching.items()]
         return "\n".join(lines) or "The model has not been called."
 
+    def __repr__(self) -> str:
+        return super().__repr__().replace("  (_masks): EdgeMasks()\n", "")
+
     def _get_name(self) -> str:
         return f"Hetero{type(self._conversion.template).__name__}"
 
