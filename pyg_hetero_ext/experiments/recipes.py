@@ -82,7 +82,8 @@ def _rgcn(task: Task, options: dict[str, Any]) -> Recipe:
 
 def _entity_rgcn(task: Task, options: dict[str, Any]) -> Recipe:
     is_mutag = task.name == "mutag"
-    options = {"num_bases": 30 if is_mutag else None, **options}
+    if is_mutag:  # The paper's bases; the rest was chosen by cross-validation on the training set.
+        options = {"num_bases": 30, "norm": "node", "root_weight": False, **options}
     decay = 5e-4 if is_mutag else 0.0
     return Recipe("rgcn", task, lambda: models.EntityRGCN(task, **options), 0.01, decay, 50, hops=2)
 

@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGES_FROM = 2**23
-_ONEDNN_FROM = 2**24  # Multiplications; fewer do not repay setting it up for a new shape.
+_ONEDNN_FROM = 2**23  # Multiplications; fewer do not repay setting it up for a new shape.
 _HAS_ONEDNN = (
     torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
 )
@@ -31,3 +31,8 @@ def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
         return torch.mm(a, b, out=out)
     product = torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], "")
     return product if out is None else out.copy_(product)
+
+
+def outer(a: Tensor, b: Tensor) -> Tensor:
+    """``a.T @ b``. With a narrow ``b``, MKL is several times faster on the transposed product."""
+    return (b.t() @ a).t().contiguous() if b.size(1) < 32 <= a.size(1) else a.t() @ b

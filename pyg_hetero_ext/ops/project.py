@@ -5,7 +5,7 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
-from pyg_hetero_ext.kernels.dense import matmul, suits_onednn
+from pyg_hetero_ext.kernels.dense import matmul, outer, suits_onednn
 from pyg_hetero_ext.ops.multilinear import Multilinear
 from pyg_hetero_ext.ops.operator import Call, Operands
 from pyg_hetero_ext.ops.precision import for_product
@@ -37,7 +37,7 @@ def _partials(backend: ModuleType, call: Call, x: Tensor, weight: Tensor, grad: 
         x = x.to(weight.dtype)
         return (
             matmul(grad, weight.t()) if wants_x else None,
-            x.t() @ grad if wants_weight else None,
+            outer(x, grad) if wants_weight else None,
             matmul(x, weight) if wants_out else None,
         )
     return (

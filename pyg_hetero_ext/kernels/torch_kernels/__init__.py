@@ -6,7 +6,7 @@ from pyg_hetero_ext.kernels.torch_kernels.sparse import sddmm, spmm
 
 NAME = "torch"
 SUPPORTS_HALF = False
-TILE_ENTRIES = 2**18
+TILE_ENTRIES = 2**17
 LONGEST_SOFTMAX = 1024
 
 __all__ = ["attention_backward", "attention_forward", "sddmm", "segment_products", "spmm"]
