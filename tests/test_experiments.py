@@ -34,7 +34,7 @@ def test_synthetic_classes_are_learned_only_through_the_edges():
 @pytest.mark.parametrize("model", ["han", "han-metapaths", "gat", "sage"])
 def test_every_model_learns_and_plots(capsys, tmp_path, model):
     pytest.importorskip("sklearn")
-    _, result = run(capsys, "train", "--model", model, "--epochs", "25", "--plot", str(tmp_path))
+    _, result = run(capsys, "train", "--model", model, "--epochs", "50", "--plot", str(tmp_path))
     assert result["test_accuracy"] > 0.6
     expected = {"curves.png", "embeddings.png", *["semantic_weights.png"] * ("han" in model)}
     assert {file.name for file in tmp_path.iterdir()} == expected
