@@ -10,7 +10,7 @@ import sys
 import warnings
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
-from functools import partial
+from functools import cache, partial
 from importlib import metadata
 from pathlib import Path
 
@@ -69,7 +69,8 @@ def _describe(args, chosen):
         f"{str(d)[6:]} matmul {r / 1e12:.3g} TFLOP/s, copy {b / 1e9:.0f} GB/s"
         for d, (r, b) in limits.items()
     )
-    work = {index: cases[index].work() for index in chosen if cases[index].work}
+    counted = cache(lambda work: work())
+    work = {index: counted(cases[index].work) for index in chosen if cases[index].work}
     floors = {
         (index, dtype): 1000 * max(operations / rate, elements * dtype.itemsize / bandwidth)
         for index, (operations, elements) in work.items()
@@ -130,7 +131,8 @@ def main():
     if cuda:  # Fills Triton's and Inductor's caches in parallel, before anything is timed.
         with workers.start(8) as pool:
             for index, names in chosen.items():
-                for name in [name for name in names if name == "ours" or "compiled" in name]:
+                warmed = [name for name in names if name == "ours" or "compiled" in name]
+                for name in () if cases[index].captured else warmed:
                     for dtype in args.dtypes:
                         pool.submit(_contend, args, index, dtype, 0, name, None)
     machine, floors = workers.run(_describe, list(chosen))

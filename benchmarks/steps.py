@@ -1,5 +1,8 @@
 """Contenders for a whole training step of a reference model."""
 
+import copy
+from functools import lru_cache
+
 import torch
 from torch_geometric import nn as pyg
 
@@ -9,12 +12,17 @@ from pyg_hetero_ext.experiments import models
 from pyg_hetero_ext.experiments.recipes import with_metapaths, with_zero_features
 
 
+@lru_cache(1)
+def _prepared(load, metapaths):
+    return with_metapaths(load()) if metapaths else with_zero_features(load())
+
+
 def training_step(contender, load, name, tuned, device, dtype):
     """``tuned`` gives both sides CSR paper features, and ours ``targets``."""
-    task = with_metapaths(load()) if name == "han-metapaths" else with_zero_features(load())
+    task = _prepared(load, name == "han-metapaths")
     library = ours if contender.startswith("ours") else pyg
     options = {"targets": task.target} if tuned and library is ours else {}
-    data, metadata = task.data.to(device), task.data.metadata()
+    data, metadata = copy.copy(task.data).to(device), task.data.metadata()
     if name == "han":
         model = models.HAN(task, library.HANConv(-1, 128, metadata, 8, dropout=0.6, **options))
     elif name == "han-metapaths":
@@ -26,7 +34,7 @@ def training_step(contender, load, name, tuned, device, dtype):
     x = {kind: t.to(dtype) for kind, t in data.x_dict.items()}
     if tuned:
         x["paper"] = x["paper"].to_sparse_csr()
-    edges = data.edge_index_dict
+    edges = {kind: index.clone() for kind, index in data.edge_index_dict.items()}  # No plan yet.
     if "Plan" in contender:
         edges = {kind: ours.Plan(index) for kind, index in edges.items()}
     given = type("Graph", (), {"x_dict": x, "edge_index_dict": edges})

@@ -74,7 +74,11 @@ def report(kernel, types, config, architecture):
     compiled = triton.compile(
         ASTSource(kernel.jitted, signature, constants, aligned),
         GPUTarget("cuda", architecture, 32),
-        {"num_warps": config.num_warps, "num_stages": config.num_stages},
+        {
+            "num_warps": config.num_warps,
+            "num_stages": config.num_stages,
+            "enable_fp_fusion": config.fuse_multiply_add,
+        },
     )
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         Path(binary.name).write_bytes(compiled.asm["cubin"])

@@ -160,7 +160,6 @@ def _backward(
         if EDGE_LOGITS:
             raw += tl.load(edge_logit + per_edge, live, 0)
         slope = tl.where(raw > 0, 1, tl.full((), SLOPE, ACC))
-        # The select keeps this product out of a fused multiply-add: the forward pass rounded it.
         logit = tl.where(live, raw * slope, -float("inf"))
         alpha = tl.exp(logit - tl.load(peaks + other, live, 0)) / tl.load(totals + other, live, 1)
         kept = alpha * tl.full((), RESCALE, ACC)
@@ -190,7 +189,7 @@ def _tiling(heads: int, channels: int) -> Config:
 def _launch(kernel: Kernel, matrix: Csr, values: Tensor, logits: Logits, *rest: Tensor) -> None:
     assert matrix.edge is not None
     _, heads, channels = values.shape
-    sizes, warps, _ = _tiling(heads, channels)
+    sizes, warps, *_ = _tiling(heads, channels)
     options = (logits.slope, logits.rescale(), logits.edge is not None, logits.keys is not None)
     edge_logit = logits.src if logits.edge is None else logits.edge
     keys = matrix.ptr if logits.keys is None else logits.keys
@@ -208,7 +207,8 @@ def _launch(kernel: Kernel, matrix: Csr, values: Tensor, logits: Logits, *rest: 
             *rest,
         ),
         (logits.threshold(),),
-        Config((*sizes, *options), warps),
+        # Fused, the lanes that share a sum would round it differently and race to store it.
+        Config((*sizes, *options), warps, fuse_multiply_add=False),
     )
 
 

@@ -17,6 +17,7 @@ class Config(NamedTuple):
     constants: tuple[Any, ...]
     num_warps: int = 4
     num_stages: int = 1
+    fuse_multiply_add: bool = True
 
 
 class Kernel:
@@ -54,6 +55,7 @@ class Kernel:
             *config.constants,
             num_warps=config.num_warps,
             num_stages=config.num_stages,
+            enable_fp_fusion=config.fuse_multiply_add,
         )
 
 
