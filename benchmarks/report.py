@@ -39,8 +39,9 @@ def _cells(row):
         cells["ours, MB"] = _number(ours["mb"])
         if leanest:
             cells["leanest peer, MB"] = _number(leanest[1])
-    failures = [f"{name}: {f['failure']}" for name, f in row["figures"].items() if "failure" in f]
-    return cells | ({"not timed": "; ".join(failures)} if failures else {})
+    remarks = {name: f.get("failure") or f.get("note") for name, f in row["figures"].items()}
+    notes = "; ".join(f"{name}: {remark}" for name, remark in remarks.items() if remark)
+    return cells | ({"notes": notes} if notes else {})
 
 
 def tables(results):

@@ -28,6 +28,8 @@ def _setup(device, threads):
         torch.cuda.set_stream(torch.cuda.Stream())
     else:  # A peer that wants too much then fails alone, and is not killed at random.
         torch.set_num_threads(threads)
+        # Freeing this makes glibc keep smaller blocks for reuse, as it does in any long program.
+        torch.empty(31 * 2**20, dtype=torch.uint8)
         limit = psutil.virtual_memory().available + psutil.Process().memory_info().vms
         resource.setrlimit(resource.RLIMIT_AS, (limit - 2**30, limit - 2**30))
 
@@ -136,15 +138,16 @@ def main():
                     for dtype in args.dtypes:
                         pool.submit(_contend, args, index, dtype, 0, name, None)
     machine, floors = workers.run(_describe, list(chosen))
-    results = {"machine": machine, "rows": []}
+    results, references = {"machine": machine, "rows": []}, {}
     for dtype in args.dtypes:
         for index, names in chosen.items():
-            case, figures, reference = cases[index], {}, None
+            case, figures = cases[index], {}
             if case.captured and dtype != torch.bfloat16:
                 continue
             for name in names:
+                reference = references.get(case.title)  # ours, in float32
                 figures[name], found = workers.run(_contend, index, dtype, seconds, name, reference)
-                reference = reference or found
+                references[case.title] = reference or found
             row = {
                 "group": case.group,
                 "title": case.title,
@@ -159,5 +162,7 @@ def main():
                 args.out.write_text(json.dumps(results, indent=1) + "\n")
     print(f"\n{report.tables(results)}")
     failures = [f.get("failure", "") for row in results["rows"] for f in row["figures"].values()]
-    ours_failed = any("failure" in row["figures"]["ours"] for row in results["rows"])
+    ours_failed = any(
+        {"failure", "note"} & row["figures"]["ours"].keys() for row in results["rows"]
+    )
     sys.exit(int(ours_failed or any("differ" in failure for failure in failures)))
