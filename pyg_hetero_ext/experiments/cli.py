@@ -33,6 +33,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--epochs", type=int, metavar="N", help="default: the model's own number")
     add("--device", metavar="D", help="default: cuda if there is one, else cpu")
     add("--norm", choices=["sym", "node"], help="for rgcn, in place of the mean")
+    add("--num-bases", type=int, metavar="N", help="for rgcn")
+    add("--num-blocks", type=int, metavar="N", help="for rgcn")
     add("--batch-size", type=int, metavar="N", help="seed nodes a step, over all processes")
     add("--num-neighbors", type=int, default=10, metavar="N", help="per hop and edge type; -1: all")
     add("--checkpoint", type=Path, metavar="PATH", help="save each epoch; resume if it exists")
@@ -107,7 +109,8 @@ def _run(args: argparse.Namespace) -> None:
             task = load_task(args.dataset, args.root)
         if world > 1:
             dist.barrier()
-    recipe = make_recipe(args.model, task, **({"norm": args.norm} if args.norm else {}))
+    options = {name: getattr(args, name) for name in ("norm", "num_bases", "num_blocks")}
+    recipe = make_recipe(args.model, task, **{k: v for k, v in options.items() if v is not None})
     results = [
         train(
             recipe, seed, args.epochs, device, args.batch_size, args.num_neighbors, args.checkpoint
