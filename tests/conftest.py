@@ -12,8 +12,6 @@ from hypothesis import HealthCheck, settings
 from pyg_hetero_ext import kernels
 
 HAS_CUDA = torch.cuda.is_available()
-if not HAS_CUDA:
-    os.environ.setdefault("TRITON_INTERPRET", "1")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 # With pyg-lib, PyG's RGCNConv departs from its documented formula.
@@ -41,6 +39,26 @@ def device(request):
     return torch.device(request.param)
 
 
+def keep_comparisons_boolean(monkeypatch):
+    """Triton's interpreter turns a scalar comparison into integers when it broadcasts it.
+
+    Triton 3.9 then refuses the result as a mask.
+    """
+    from triton.runtime.interpreter import InterpreterBuilder
+
+    splat = InterpreterBuilder.create_splat
+
+    def keep_dtype(builder, *arguments):
+        result = splat(builder, *arguments)
+        if any(
+            getattr(getattr(given, "data", None), "dtype", None) == "bool" for given in arguments
+        ):
+            result.data = result.data.astype(bool)
+        return result
+
+    monkeypatch.setattr(InterpreterBuilder, "create_splat", keep_dtype)
+
+
 @pytest.fixture(params=["cpu", "cuda" if HAS_CUDA else "interpreter"])
 def kernel_device(request, monkeypatch):
     """Each back end in turn, with fresh memory filled with NaN so that unwritten cells show."""
@@ -48,6 +66,7 @@ def kernel_device(request, monkeypatch):
         pytest.importorskip("triton")
         triton_kernels = importlib.import_module("pyg_hetero_ext.kernels.triton_kernels")
         monkeypatch.setattr(kernels, "backend", lambda _: triton_kernels)
+        keep_comparisons_boolean(monkeypatch)
     torch.use_deterministic_algorithms(True, warn_only=True)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*deterministic.*")
