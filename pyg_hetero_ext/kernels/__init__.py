@@ -22,7 +22,13 @@ from pyg_hetero_ext.kernels import torch_kernels
 
 def backend(device: torch.device) -> ModuleType:
     """The kernels that serve tensors on ``device``."""
-    return _cuda_backend() if device.type == "cuda" else torch_kernels
+    kind = device.type
+    return cpu_backend() if kind == "cpu" else _cuda_backend() if kind == "cuda" else torch_kernels
+
+
+@functools.cache
+def cpu_backend() -> ModuleType:
+    return importlib.import_module("pyg_hetero_ext.kernels.numba_kernels")
 
 
 @functools.cache

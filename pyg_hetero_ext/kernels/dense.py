@@ -5,10 +5,9 @@ import torch
 from torch import Tensor
 
 _HUGE_PAGES_FROM = 2**23
-_ONEDNN_FROM = 2**23  # Multiplications; fewer do not repay setting it up for a new shape.
-_HAS_ONEDNN = (
-    torch.backends.mkldnn.is_available() and "AVX" in torch.backends.cpu.get_cpu_capability()
-)
+_OWN_PRODUCT_FROM = 2**23  # Multiplications; fewer do not repay the longer way to the kernel.
+_HAS_AVX = "AVX" in torch.backends.cpu.get_cpu_capability()
+_HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
 def empty(like: Tensor, *shape: int) -> Tensor:
@@ -20,19 +19,14 @@ def empty(like: Tensor, *shape: int) -> Tensor:
     return like.new_empty(0).set_(storage).resize_(shape)
 
 
-def suits_onednn(rows: int, weight: Tensor) -> bool:
-    """oneDNN multiplies float32 twice as fast as MKL does on AMD's processors."""
-    large = rows * weight.size(-2) * weight.size(-1) >= _ONEDNN_FROM
-    return large and _HAS_ONEDNN and weight.is_cpu and weight.dtype == torch.float32
+def beats_blas(rows: int, weight: Tensor) -> bool:
+    """Whether to leave ``torch.mm``, whose MKL runs at half the rate on AMD's processors."""
+    large = rows * weight.size(-2) * max(weight.size(-1), 16) >= _OWN_PRODUCT_FROM
+    return large and _HAS_AVX and weight.is_cpu and weight.dtype == torch.float32
 
 
-def matmul(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-    if not (suits_onednn(a.size(0), b) and torch.backends.mkldnn.enabled):
-        return torch.mm(a, b, out=out)
-    product = torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], "")
-    return product if out is None else out.copy_(product)
-
-
-def outer(a: Tensor, b: Tensor) -> Tensor:
-    """``a.T @ b``. With a narrow ``b``, MKL is several times faster on the transposed product."""
-    return (b.t() @ a).t().contiguous() if b.size(1) < 32 <= a.size(1) else a.t() @ b
+def matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
+    if beats_blas(a.size(0), b) and _HAS_ONEDNN and torch.backends.mkldnn.enabled:
+        out.copy_(torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], ""))
+    else:
+        torch.mm(a, b, out=out)

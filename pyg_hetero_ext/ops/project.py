@@ -1,11 +1,13 @@
 """``x @ weight``, skipping the zeros of ``x`` or using the faster dense kernel where that pays."""
 
+from functools import lru_cache
 from types import ModuleType
 
 import torch
 from torch import Tensor
 
-from pyg_hetero_ext.kernels.dense import matmul, outer, suits_onednn
+from pyg_hetero_ext.kernels.dense import beats_blas
+from pyg_hetero_ext.kernels.segments import Rows, Segments
 from pyg_hetero_ext.ops.multilinear import Multilinear
 from pyg_hetero_ext.ops.operator import Call, Operands
 from pyg_hetero_ext.ops.precision import for_product
@@ -24,22 +26,26 @@ def project(
     weight = for_product(weight)
     if features is None:
         x = for_product(densify(x))
-        if not suits_onednn(x.size(0), weight):
+        if not beats_blas(x.size(0), weight):
             return torch.mm(x, weight) if base is None else base.addmm_(x, weight)
     out = _product(Graph(Options()), x, weight, features=features)
     return out if base is None else base.add_(out)
 
 
+@lru_cache(64)
+def _one_segment(rows: int) -> Segments:
+    return Segments([rows], [0], 1) if rows else Segments([], [], 1)
+
+
 def _partials(backend: ModuleType, call: Call, x: Tensor, weight: Tensor, grad: Tensor) -> Operands:
     matrix = None if call.features is None else call.features.matrix(weight.dtype)
-    wants_x, wants_weight, wants_out = call.flags
+    _, wants_weight, wants_out = call.flags
     if matrix is None:
-        x = x.to(weight.dtype)
-        return (
-            matmul(grad, weight.t()) if wants_x else None,
-            outer(x, grad) if wants_weight else None,
-            matmul(x, weight) if wants_out else None,
+        rows = Rows(x.to(weight.dtype).contiguous()), None if grad is None else Rows(grad)
+        to_x, outer, out = backend.segment_products(
+            _one_segment(x.size(0)), rows[0], weight[None, None], rows[1], call.flags
         )
+        return to_x, None if outer is None else outer.resize_(weight.shape), out
     return (
         None,
         backend.spmm(matrix.transposed, grad) if wants_weight else None,

@@ -5,14 +5,16 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from pyg_hetero_ext import kernels
+from pyg_hetero_ext.checks import check_shape
 from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.kernels.memo import memoised
+from pyg_hetero_ext.plan.edges import check_ranges
 from pyg_hetero_ext.plan.relational import RelationalPlan
 
 # A non-zero costs about as much to index as 64 elements cost to multiply.
 _MAX_DENSITY = 1 / 64
 _MIN_WIDTH, _MIN_ELEMENTS, _SAMPLE_ROWS = 256, 2**19, 32
-_RUN_BYTES, _RUNS_AT_ONCE = 256, 2**14
 
 
 class Features:
@@ -42,19 +44,11 @@ class Features:
     def _entries(self) -> Csr | None:
         x = self.x.detach()
         if x.layout != torch.strided:
-            x = x.to_sparse_csr()
-            return Csr(x.crow_indices().int(), x.col_indices().int(), x.size(1), x.values())
+            return _read_sparse(x.to_sparse_csr())
         sample = x[:: max(x.size(0) // _SAMPLE_ROWS, 1)]
         if sample.count_nonzero() > sample.numel() * _MAX_DENSITY:
             return None
-        flat = x.reshape(-1)
-        position = _nonzero_positions(flat)
-        if position is None:
-            return None
-        row = position // x.size(1)
-        ptr = torch._convert_indices_from_coo_to_csr(row, x.size(0), out_int32=True)
-        col = (position - row * x.size(1)).int()
-        return Csr(ptr, col, x.size(1), flat.index_select(0, position))
+        return kernels.cpu_backend().compress(x.contiguous(), 2 * _MAX_DENSITY)
 
     @memoised
     def matrix(self, dtype: torch.dtype) -> Csr | None:
@@ -76,21 +70,12 @@ class Features:
         return Csr(rows.ptr, col, plan.segments.num_relations * width, rows.value)
 
 
-def _nonzero_positions(flat: Tensor) -> Tensor | None:
-    """Like ``flat.nonzero()``, but faster; ``None`` if there are too many.
-
-    The largest byte of a run of elements is quick to find, and is zero only if they all are.
-    Only the other runs are then searched.
-    """
-    length = _RUN_BYTES // flat.element_size()
-    body = flat.numel() // length * length
-    runs = flat[:body].view(-1, length)
-    occupied = runs.view(torch.uint8).amax(1).nonzero().view(-1)
-    found, count = [], 0
-    for some in occupied.split(_RUNS_AT_ONCE):
-        position = runs.index_select(0, some).view(-1).nonzero().view(-1)
-        found.append(some.index_select(0, position // length).mul_(length).add_(position % length))
-        count += position.numel()
-        if count > flat.numel() * 2 * _MAX_DENSITY:
-            return None
-    return torch.cat([*found, flat[body:].nonzero().view(-1) + body])
+def _read_sparse(x: Tensor) -> Csr:
+    ptr, col = x.crow_indices(), x.col_indices()
+    if x.is_cpu:  # torch does not check these when it makes the tensor.
+        count = col.numel()
+        lengths = ptr.diff(prepend=ptr.new_zeros(1), append=ptr.new_full((1,), count))
+        check_ranges([("x", "column", col, x.size(1)), ("x", "row length", lengths, count + 1)])
+        check_shape("the row pointer of x", ptr, x.size(0) + 1)
+        check_shape("the values of x", x.values(), count)
+    return Csr(ptr.int().contiguous(), col.int().contiguous(), x.size(1), x.values())

@@ -1,4 +1,4 @@
-"""Edge softmax and weighted sum, over tiles of edges that stay in cache.
+"""Edge softmax and weighted sum, over tiles of edges.
 
 Per-edge arrays are [heads, edges]: gathers and scatters along the last axis are fast, and one
 ``embedding_bag`` call then serves all heads.
@@ -9,7 +9,6 @@ from collections.abc import Iterable
 from itertools import pairwise
 from typing import NamedTuple
 
-import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -20,12 +19,11 @@ from pyg_hetero_ext.kernels.memo import memoised
 from pyg_hetero_ext.kernels.softmax import AttentionGrads, Logits, Softmax
 from pyg_hetero_ext.kernels.torch_kernels.sparse import bag, sddmm
 
-_TILE_ELEMENTS, _LONG_ROW = 2**18, 32
+_TILE_ELEMENTS = 2**22
 
 
 class _Tile(NamedTuple):
     rows: slice
-    ptr: Tensor
     row: Tensor  # [heads, edges], counted from the tile's first row
     col: Tensor  # [heads, edges]
     edge: Tensor  # [edges]
@@ -43,17 +41,6 @@ def _cuts(matrix: Csr, size: int, row_cost: int) -> list[int]:
 
 
 def _tiles(matrix: Csr, heads: int, channels: int) -> Iterable[_Tile]:
-    """Their tables are as large as [heads, edges], so only a small graph keeps them."""
-    small = (matrix.num_entries + matrix.num_rows) * heads <= _TILE_ELEMENTS // 8
-    return (_kept_tiles if small else _make_tiles)(matrix, heads, channels)
-
-
-@memoised
-def _kept_tiles(matrix: Csr, heads: int, channels: int) -> Iterable[_Tile]:
-    return list(_make_tiles(matrix, heads, channels))
-
-
-def _make_tiles(matrix: Csr, heads: int, channels: int) -> Iterable[_Tile]:
     head = count_up(0, heads, matrix.ptr)[:, None]
     cuts = _cuts(matrix, max(_TILE_ELEMENTS // heads, 1), max(channels // 4, 1))
     for start, stop in pairwise(cuts):
@@ -63,7 +50,7 @@ def _make_tiles(matrix: Csr, heads: int, channels: int) -> Iterable[_Tile]:
         ptr = F.pad((part.ptr[1:] + head * count).view(-1), (1, 0))
         per_head = Csr(ptr, (part.col * heads + head).view(-1), part.num_cols * heads)
         row, col = (index.long().expand(heads, count) for index in (part.rows(), part.col))
-        yield _Tile(slice(start, stop), part.ptr, row, col, part.edge, per_head)
+        yield _Tile(slice(start, stop), row, col, part.edge, per_head)
 
 
 def _raw_logits(tile: _Tile, of_rows: Tensor, of_cols: Tensor, of_edges: Tensor | None) -> Tensor:
@@ -71,21 +58,9 @@ def _raw_logits(tile: _Tile, of_rows: Tensor, of_cols: Tensor, of_edges: Tensor 
     return raw if of_edges is None else raw.add_(of_edges.index_select(0, tile.edge).t())
 
 
-def _exp_(x: Tensor) -> Tensor:
-    return x.mul_(math.log2(math.e)).exp2_()  # Twice as fast as exp_ on the CPU.
-
-
 def _reduce_rows(tile: _Tile, per_edge: Tensor, into: Tensor, reduce: str) -> Tensor:
     """Writes each row's "sum" or "amax" to its column of ``into``; empty rows keep their value."""
-    into = into[:, tile.rows]
-    if not per_edge.is_cpu or per_edge.size(1) < _LONG_ROW * into.size(1):
-        return into.scatter_reduce_(1, tile.row, per_edge, reduce)
-    # A scatter waits for each addition to the same cell; NumPy vectorises along a long row.
-    ptr = tile.ptr.numpy()
-    filled = np.flatnonzero(np.diff(ptr))
-    operation = np.add if reduce == "sum" else np.maximum
-    into.numpy()[:, filled] = operation.reduceat(per_edge.numpy(), ptr[filled], 1)
-    return into
+    return into[:, tile.rows].scatter_reduce_(1, tile.row, per_edge, reduce)
 
 
 def _weighted_sum(tile: _Tile, weight: Tensor, table: Tensor) -> Tensor:
@@ -104,7 +79,7 @@ def attention_forward(by_dst: Csr, values: Tensor, logits: Logits) -> tuple[Tens
     for tile in _tiles(by_dst, heads, channels):
         logit = F.leaky_relu_(_raw_logits(tile, dst, src, logits.edge), logits.slope)
         peaks = _reduce_rows(tile, logit, peak, "amax")
-        weight = _exp_(logit.sub_(peaks.gather(1, tile.row)))
+        weight = logit.sub_(peaks.gather(1, tile.row)).exp_()
         totals = _reduce_rows(tile, weight, total, "sum").clamp_(min=1)
         if logits.keys is not None:
             weight *= logits.kept(tile.edge)
@@ -133,7 +108,7 @@ def attention_backward(
     grad_src, grad_dst = torch.zeros_like(src), dst.new_zeros(heads, by_dst.num_rows)
     for tile in _tiles(by_src, heads, channels):
         raw = _raw_logits(tile, src, dst, logits.edge)
-        alpha = _exp_(F.leaky_relu(raw, logits.slope).sub_(peak.gather(1, tile.col)))
+        alpha = F.leaky_relu(raw, logits.slope).sub_(peak.gather(1, tile.col)).exp_()
         alpha *= inverse_total.gather(1, tile.col)
         kept = alpha
         if logits.keys is not None:

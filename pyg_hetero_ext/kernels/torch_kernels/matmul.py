@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyg_hetero_ext.kernels.dense import empty, matmul, suits_onednn
+from pyg_hetero_ext.kernels.dense import empty, matmul
 from pyg_hetero_ext.kernels.segments import Rows, Segments
-from pyg_hetero_ext.kernels.torch_kernels.chunks import Chunk, Padded, chunks_of, set_short_apart
+from pyg_hetero_ext.kernels.torch_kernels.chunks import Chunk, chunks_of
 from pyg_hetero_ext.kernels.torch_kernels.sparse import spmm
 
 _CHUNK_ELEMENTS, _CHUNK_ROWS = 2**19, 2048
-_SHORT_WORK = 2**17  # Multiplications that take about as long as calling mm does.
 
 
 class _Work(NamedTuple):
@@ -72,39 +71,16 @@ def segment_products(
 
 def _multiply_dense(chunk: Chunk, work: _Work) -> None:
     left, weight, right, to_left, outer, to_right = work
-    weight, outer = weight.squeeze(1), None if outer is None else outer.squeeze(1)
-    cells = weight.size(1) * weight.size(2)
-    short, long = set_short_apart(chunk, min(_SHORT_WORK // max(cells, 1), 64), weight.device)
-    if short is not None:
-        _multiply_padded(short, work._replace(weight=weight, outer=outer))
-    multiply = matmul if suits_onednn(chunk.stop - chunk.start, weight) else torch.mm
-    for relation, rows in long:
+    start = 0
+    for relation, size in zip(chunk.relations, chunk.sizes):
+        rows, start = slice(start, start + size), start + size
         a, b = _pick(left, rows), _pick(right, rows)
         if to_right is not None:
-            multiply(a, weight[relation], out=to_right[rows])
+            matmul(a, weight[relation, 0], to_right[rows])
         if to_left is not None:
-            multiply(b, weight[relation].t(), out=to_left[rows])
+            matmul(b, weight[relation, 0].t(), to_left[rows])
         if outer is not None:
-            outer[relation].addmm_(a.t(), b)
-
-
-def _multiply_padded(short: Padded, work: _Work) -> None:
-    """One ``bmm`` for many short segments, each of which would not repay a call of its own."""
-    left, weight, right, to_left, outer, to_right = work
-
-    def padded(rows: Any) -> Any:
-        return (
-            None if rows is None else rows.index_select(0, short.source).unflatten(0, short.shape)
-        )
-
-    a, b = padded(left), padded(right)
-    matrices = weight.index_select(0, short.relations)
-    for out, rows, factor in ((to_right, a, matrices), (to_left, b, matrices.mT)):
-        if out is not None:
-            product = torch.bmm(rows, factor).flatten(0, 1)
-            out.index_copy_(0, short.rows, product.index_select(0, short.real))
-    if outer is not None:
-        outer.index_add_(0, short.relations, torch.bmm(a.mT, b.mul_(short.is_real)))
+            outer[relation, 0].addmm_(a.t(), b)
 
 
 def _multiply_blocks(chunk: Chunk, work: _Work) -> None:

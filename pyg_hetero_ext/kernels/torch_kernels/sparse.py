@@ -1,8 +1,5 @@
 """Sparse-dense products."""
 
-import functools
-import warnings
-
 import torch
 from torch import Tensor
 
@@ -50,23 +47,6 @@ def _set_hubs_apart(matrix: Csr) -> tuple[Csr, Tensor, Pieces]:
 
 def sddmm(matrix: Csr, a: Tensor, b: Tensor) -> Tensor:
     """``a[row] . b[col]`` for each entry; the entries' values play no part."""
-    count = matrix.num_entries
-    # torch's CSR kernel refuses more entries than cells, which duplicate edges can cause.
-    if a.is_cpu and 0 < count <= matrix.num_rows * matrix.num_cols and a.size(1):
-        _silence_csr_warnings()
-        shape = (matrix.num_rows, matrix.num_cols)
-        pattern = torch.sparse_csr_tensor(
-            matrix.ptr, matrix.col, a.new_zeros(count), shape, check_invariants=False
-        )
-        return torch.sparse.sampled_addmm(pattern, a, b.t(), beta=0, out=pattern).values()
     step = max(_GATHERED_ELEMENTS // max(a.size(1), 1), 1)
     tiles = zip(matrix.rows().split(step), matrix.col.split(step), strict=True)
     return torch.cat([(a.index_select(0, i) * b.index_select(0, j)).sum(1) for i, j in tiles])
-
-
-@functools.cache
-def _silence_csr_warnings() -> None:
-    """torch warns once that CSR is in beta; users who never made one should not see that."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        torch.ones(1, 1).to_sparse_csr()

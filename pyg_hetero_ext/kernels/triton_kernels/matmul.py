@@ -22,7 +22,7 @@ from pyg_hetero_ext.kernels.triton_kernels.launch import (
     unused,
 )
 from pyg_hetero_ext.kernels.triton_kernels.sparse import spmm
-from pyg_hetero_ext.kernels.triton_kernels.tiles import outer_tiles, row_tiles
+from pyg_hetero_ext.kernels.tiles import outer_tiles, row_tiles
 
 _OUTER_PROGRAMS = 1024
 _SUM_CELLS = 128
@@ -165,7 +165,7 @@ def _outer(
     PRECISION: tl.constexpr,
 ) -> None:
     strips: tl.constexpr = (OUT + STRIP - 1) // STRIP
-    tile = tiles + tl.program_id(0) // (strips * STEPS) * 3
+    tile = tiles + tl.program_id(0) // (strips * STEPS) * 4
     start, stop, place = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2).to(tl.int64)
     first_out = tl.program_id(0) % strips * STRIP
     o = (first_out + tl.arange(0, STRIP))[None, :]

@@ -15,7 +15,7 @@ from pyg_hetero_ext.kernels.triton_kernels.launch import (
     power_of_two,
     unused,
 )
-from pyg_hetero_ext.kernels.triton_kernels.tiles import hub_pieces
+from pyg_hetero_ext.kernels.tiles import hub_pieces
 
 _LONGEST_SUM = 64
 

@@ -9,7 +9,7 @@ from torch_geometric.nn import Linear
 from torch_geometric.nn.inits import glorot, zeros
 
 from pyg_hetero_ext.checks import check_float, check_shape
-from pyg_hetero_ext.kernels.dense import suits_onednn
+from pyg_hetero_ext.kernels.dense import beats_blas
 from pyg_hetero_ext.ops.project import project
 from pyg_hetero_ext.plan.features import Features
 
@@ -91,7 +91,7 @@ def apply_linear(linear: Any, name: Any, x: Tensor) -> Tensor:
     if not is_plain_linear(linear):
         return linear(x)
     weight, features = linear_weight(linear, name, x), Features.of(x)
-    if features is None and x.layout == torch.strided and not suits_onednn(x.size(0), weight):
+    if features is None and x.layout == torch.strided and not beats_blas(x.size(0), weight):
         return linear(x)
     out = project(x, features, weight)
     return out if linear.bias is None else out.add_(linear.bias)

@@ -62,7 +62,7 @@ def hub_pieces(matrix: Csr, longest: int) -> tuple[list[tuple[Tensor, int]], int
 class OuterTiles(NamedTuple):
     """Work for the weight gradient.
 
-    ``tiles`` holds start, stop and place. A place below the number of relations is that
+    ``tiles`` holds start, stop, place and relation. A place below the number of relations is that
     relation's gradient; the others number ``num_partials`` partial sums. ``sums`` holds the first
     partial, the last plus one and the relation of each segment that was cut.
     """
@@ -76,7 +76,8 @@ class OuterTiles(NamedTuple):
 def outer_tiles(segments: Segments, rows: int, device: torch.device) -> OuterTiles:
     # Relations without rows get an empty tile, which writes their zero gradient.
     present = np.array(segments.relations, dtype=np.int64)
-    relations = np.concatenate([present, np.setdiff1d(np.arange(segments.num_relations), present)])
+    absent = np.flatnonzero(np.bincount(present, minlength=segments.num_relations) == 0)
+    relations = np.concatenate([present, absent])
     sizes = np.zeros(len(relations), dtype=np.int64)
     sizes[: len(present)] = segments.sizes
     counts = np.maximum(-(-sizes // rows), 1)
@@ -88,7 +89,7 @@ def outer_tiles(segments: Segments, rows: int, device: torch.device) -> OuterTil
     cut = counts > 1
     last = np.cumsum(counts[cut])
     return OuterTiles(
-        _table(device, start[longest_first], stop[longest_first], place[longest_first]),
+        _table(device, *(c[longest_first] for c in (start, stop, place, relations[segment]))),
         _table(device, last - counts[cut], last, relations[cut]),
         int(is_partial.sum()),
     )
