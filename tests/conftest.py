@@ -59,9 +59,11 @@ def keep_comparisons_boolean(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_splat", keep_dtype)
 
 
-@pytest.fixture(params=["cpu", "cuda" if HAS_CUDA else "interpreter"])
+@pytest.fixture(params=["cpu", "torch", "cuda" if HAS_CUDA else "interpreter"])
 def kernel_device(request, monkeypatch):
     """Each back end in turn, with fresh memory filled with NaN so that unwritten cells show."""
+    if request.param == "torch":
+        monkeypatch.setattr(kernels, "backend", lambda _: kernels.torch_kernels)
     if request.param == "interpreter":
         pytest.importorskip("triton")
         triton_kernels = importlib.import_module("pyg_hetero_ext.kernels.triton_kernels")

@@ -1,8 +1,12 @@
 """Dense products and buffers, which are plain torch on every back end."""
 
+import math
+
 import numpy as np
 import torch
 from torch import Tensor
+
+from pyg_hetero_ext import kernels
 
 _HUGE_PAGES_FROM = 2**23
 _OWN_PRODUCT_FROM = 2**23  # Multiplications; fewer do not repay the longer way to the kernel.
@@ -11,7 +15,7 @@ _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 
 
 def empty(like: Tensor, *shape: int) -> Tensor:
-    size = like.element_size() * torch.Size(shape).numel()
+    size = like.itemsize * math.prod(shape)
     if size < _HUGE_PAGES_FROM or not like.is_cpu:
         return like.new_empty(shape)
     # NumPy asks for huge pages, which makes first touching the memory far cheaper.
@@ -21,7 +25,7 @@ def empty(like: Tensor, *shape: int) -> Tensor:
 
 def beats_blas(rows: int, weight: Tensor) -> bool:
     """Whether to leave ``torch.mm``, whose MKL runs at half the rate on AMD's processors."""
-    large = rows * weight.size(-2) * max(weight.size(-1), 16) >= _OWN_PRODUCT_FROM
+    large = rows * weight.numel() >= _OWN_PRODUCT_FROM
     return large and _HAS_AVX and weight.is_cpu and weight.dtype == torch.float32
 
 
@@ -30,3 +34,10 @@ def matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
         out.copy_(torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], ""))
     else:
         torch.mm(a, b, out=out)
+
+
+def transpose(x: Tensor) -> Tensor:
+    """``x.mT.contiguous()`` for a contiguous ``x``."""
+    if x.is_cpu and x.element_size() >= 4:
+        return kernels.cpu_backend().transpose(x)
+    return x.mT.clone(memory_format=torch.contiguous_format)

@@ -1,8 +1,10 @@
 """The operands of a segment matmul: runs of rows that share a weight matrix."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -57,8 +59,33 @@ class Side:
 
 
 class Rows(NamedTuple):
-    """The rows of ``table`` itself or, with a ``side``, its slots, which kernels form on demand."""
+    """The rows of ``table`` itself or, with a ``side``, its slots, which kernels form on demand.
 
-    table: Tensor
+    The table is ``None`` if no wanted product reads it.
+    """
+
+    table: Any
     side: Side | None = None
     edge_weight: Tensor | None = None
+
+
+def products(
+    backend: ModuleType,
+    segments: Segments,
+    left: Rows,
+    weight: Tensor,
+    right: Rows,
+    wanted: Sequence[int],
+    transposed: bool,
+) -> tuple[Any, Any, Any]:
+    """``segment_products`` for a weight with or without blocks and relations, in either layout."""
+    shape = weight.shape
+    if len(shape) < 4:
+        weight = weight.view(segments.num_relations, 1, shape[-2], shape[-1])
+    if transposed:
+        to_right, outer, to_left = backend.segment_products(
+            segments, right, weight, left, wanted[::-1]
+        )
+    else:
+        to_left, outer, to_right = backend.segment_products(segments, left, weight, right, wanted)
+    return to_left, None if outer is None else outer.resize_(shape), to_right

@@ -175,11 +175,13 @@ class HANConv(FusedConv):
             for block, part in zip(
                 batch.destinations, batch.split(self.act(out.flatten(1))), strict=True
             ):
-                blocks[block.jobs[0].group].append(part.flatten(2))
+                blocks[block.jobs[0].group].append(
+                    part.unflatten(0, (block.num_nodes, len(block.jobs)))
+                )
                 order[block.jobs[0].group] += [job.key for job in block.jobs]
             if return_attention_weights:
                 alpha = attention_weights(batch.graph, batch.logits).to(out.dtype)
-                parts = alpha.split([job.adjacency.num_edges() for job in batch.jobs])
+                parts = alpha.split([job.num_edges for job in batch.jobs])
                 weights.node.update(
                     {job.key: part for job, part in zip(batch.jobs, parts, strict=True)}
                 )
@@ -242,7 +244,7 @@ class HANConv(FusedConv):
         term = AttentionTerm(
             src, dst, adjacency, None, None, *vectors, self.negative_slope, dropout
         )
-        return Job(kind, kind[2], term, adjacency)
+        return Job.of(kind, kind[2], term)
 
     def _propagate(self, batch: AttentionBatch) -> Tensor:
         """All edge types in one call, each with its own copy of its nodes."""
@@ -252,7 +254,7 @@ class HANConv(FusedConv):
         x_dst = torch.cat([x.view(-1, *batch.values.shape[1:]) for x in copies])
         edge_index = self.oriented(slot_edges(batch.graph)[0][:2])
         x, alpha = (batch.values, x_dst), (batch.logits.src, batch.logits.dst)
-        mask = self.masks.scale({job.key: job.adjacency.num_edges() for job in batch.jobs}, x_dst)
+        mask = self.masks.scale({job.key: job.num_edges for job in batch.jobs}, x_dst)
         return self.propagate(edge_index, routing=Routing(mask), x=x, alpha=alpha)
 
     @staticmethod

@@ -221,7 +221,7 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
                 edge_weight = weight.new_ones(adjacency.num_edges())
             scaling = "sum" if norm in (None, "node") else norm
             term = LinearTerm(x_src, x_dst, adjacency, weight, scaling, edge_weight)
-            jobs.append(Job(kind, kind[2], term, adjacency))
+            jobs.append(Job.of(kind, kind[2], term))
         return jobs
 
     def _node_shares(self, jobs: list[Job]) -> dict[EdgeType, Tensor]:
@@ -229,21 +229,19 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
         shares = {}
         for group in dict.fromkeys([job.group for job in jobs]):
             incoming = [job for job in jobs if job.group == group]
-            graph = Graph(Options(0, incoming[0].size()[1], len(incoming)))
+            graph = Graph(Options(0, incoming[0].size[1], len(incoming)))
             for job in incoming:
-                graph.add(edge_argument(job.key), job.adjacency, job.size())
+                graph.add(edge_argument(job.key), job.adjacency, job.size)
             weight = incoming[0].term.weight
             ones = weight.new_ones(graph.num_edges(), dtype=sum_dtype(weight.dtype))
             parts = edge_coefficients(graph, "node", ones).split(
-                [job.adjacency.num_edges() for job in incoming]
+                [job.num_edges for job in incoming]
             )
             shares.update({job.key: part for job, part in zip(incoming, parts, strict=True)})
         return shares
 
     def _propagate(self, batch: LinearBatch, shares: dict[EdgeType, Tensor] | None) -> Tensor:
-        scale = self.masks.scale(
-            {job.key: job.adjacency.num_edges() for job in batch.jobs}, batch.x
-        )
+        scale = self.masks.scale({job.key: job.num_edges for job in batch.jobs}, batch.x)
         if shares is not None:
             share = torch.cat([shares[job.key] for job in batch.jobs])
             scale = share if scale is None else scale * share
@@ -260,7 +258,7 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
         numbers = [self.metadata[1].index(job.key) for job in batch.jobs]
         edge_type = torch.cat(
             [
-                torch.full((job.adjacency.num_edges(),), number, device=batch.x.device)
+                torch.full((job.num_edges,), number, device=batch.x.device)
                 for number, job in zip(numbers, batch.jobs, strict=True)
             ]
         )

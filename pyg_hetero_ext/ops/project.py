@@ -1,13 +1,15 @@
 """``x @ weight``, skipping the zeros of ``x`` or using the faster dense kernel where that pays."""
 
-from functools import lru_cache
+from functools import lru_cache, partial
 from types import ModuleType
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from pyg_hetero_ext.kernels.dense import beats_blas
-from pyg_hetero_ext.kernels.segments import Rows, Segments
+from pyg_hetero_ext.kernels.csr import Csr
+from pyg_hetero_ext.kernels.dense import beats_blas, transpose
+from pyg_hetero_ext.kernels.segments import Rows, Segments, products
 from pyg_hetero_ext.ops.multilinear import Multilinear
 from pyg_hetero_ext.ops.operator import Call, Operands
 from pyg_hetero_ext.ops.precision import for_product
@@ -20,16 +22,38 @@ def densify(x: Tensor) -> Tensor:
 
 
 def project(
-    x: Tensor, features: Features | None, weight: Tensor, base: Tensor | None = None
+    x: Tensor,
+    features: Features | None,
+    weight: Tensor,
+    base: Tensor | None = None,
+    transposed: bool = False,
 ) -> Tensor:
-    """``x @ weight``, added in place to ``base`` if given; ``features`` is ``Features.of(x)``."""
+    """``x @ weight``, added in place to ``base`` if given; ``features`` is ``Features.of(x)``.
+
+    A ``transposed`` weight is [out, in], as linear layers store it.
+    """
     weight = for_product(weight)
     if features is None:
         x = for_product(densify(x))
         if not beats_blas(x.size(0), weight):
-            return torch.mm(x, weight) if base is None else base.addmm_(x, weight)
-    out = _product(Graph(Options()), x, weight, features=features)
+            if base is not None:
+                return base.addmm_(x, weight.t() if transposed else weight)
+            return F.linear(x, weight) if transposed else torch.mm(x, weight)
+    product = _transposed_product if transposed else _product
+    out = product(Graph(Options()), x, weight, features=features)
     return out if base is None else base.add_(out)
+
+
+def sparse_product(backend: ModuleType, matrix: Csr, weight: Tensor, transposed: bool) -> Tensor:
+    """``matrix @ weight``, with the weights of several relations one below the other."""
+    return backend.spmm(matrix, (transpose(weight) if transposed else weight).flatten(0, -2))
+
+
+def sparse_weight_grad(
+    backend: ModuleType, matrix: Csr, weight: Tensor, grad: Tensor, transposed: bool
+) -> Tensor:
+    found = backend.spmm(matrix.transposed, grad)
+    return transpose(found.view(weight.mT.shape)) if transposed else found.resize_(weight.shape)
 
 
 @lru_cache(64)
@@ -37,24 +61,25 @@ def _one_segment(rows: int) -> Segments:
     return Segments([rows], [0], 1) if rows else Segments([], [], 1)
 
 
-def _partials(backend: ModuleType, call: Call, x: Tensor, weight: Tensor, grad: Tensor) -> Operands:
+def _partials(
+    transposed: bool, backend: ModuleType, call: Call, x: Tensor, weight: Tensor, grad: Tensor
+) -> Operands:
     matrix = None if call.features is None else call.features.matrix(weight.dtype)
-    _, wants_weight, wants_out = call.flags
     if matrix is None:
-        rows = Rows(x.to(weight.dtype).contiguous()), None if grad is None else Rows(grad)
-        to_x, outer, out = backend.segment_products(
-            _one_segment(x.size(0)), rows[0], weight[None, None], rows[1], call.flags
-        )
-        return to_x, None if outer is None else outer.resize_(weight.shape), out
+        segments, rows = _one_segment(x.size(0)), Rows(x.to(weight.dtype).contiguous())
+        return products(backend, segments, rows, weight, Rows(grad), call.flags, transposed)
     return (
         None,
-        backend.spmm(matrix.transposed, grad) if wants_weight else None,
-        backend.spmm(matrix, weight) if wants_out else None,
+        sparse_weight_grad(backend, matrix, weight, grad, transposed) if call.flags[1] else None,
+        sparse_product(backend, matrix, weight, transposed) if call.flags[2] else None,
     )
 
 
-def _allocate(_: Graph, x: Tensor, weight: Tensor) -> Tensor:
-    return weight.new_empty(x.size(0), weight.size(1))
+def _allocate(transposed: bool, _: Graph, x: Tensor, weight: Tensor) -> Tensor:
+    return weight.new_empty(x.size(0), weight.size(0 if transposed else 1))
 
 
-_product = Multilinear("project", _partials, _allocate)
+_product, _transposed_product = (
+    Multilinear(name, partial(_partials, transposed), partial(_allocate, transposed))
+    for name, transposed in (("project", False), ("project_transposed", True))
+)

@@ -1,5 +1,6 @@
 """``out[i] = sum over edges j -> i of c * x[j] @ W[relation]``, for features or node ids."""
 
+from functools import partial
 from types import ModuleType
 
 import torch
@@ -7,12 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyg_hetero_ext.kernels.dense import empty
-from pyg_hetero_ext.kernels.segments import Rows, Side
+from pyg_hetero_ext.kernels.segments import Rows, Side, products
 from pyg_hetero_ext.ops.degree import edge_coefficients
 from pyg_hetero_ext.ops.multilinear import Multilinear
 from pyg_hetero_ext.ops.operator import Call, Operands
 from pyg_hetero_ext.ops.precision import for_product, sum_dtype
-from pyg_hetero_ext.ops.project import densify
+from pyg_hetero_ext.ops.project import densify, sparse_product, sparse_weight_grad
 from pyg_hetero_ext.plan.features import Features
 from pyg_hetero_ext.plan.graph import NORMS, TO_EDGES, Graph
 from pyg_hetero_ext.plan.relational import RelationalPlan, build_plan, build_source_plan
@@ -25,13 +26,18 @@ def relational_product(
     norm: str = "sum",
     edge_weight: Tensor | None = None,
     features: Features | None = None,
+    transposed: bool = False,
 ) -> Tensor:
-    """``weight`` is [relations, in, out] or [relations, blocks, block in, block out]."""
+    """``weight`` is [relations, in, out] or [relations, blocks, block in, block out].
+
+    If ``transposed``, its last two axes are swapped.
+    """
+    product = _transposed_product if transposed else _product
     weight = for_product(weight)
     graph, edge_weight = _normalise(graph, norm, edge_weight, weight.dtype)
     if features is None or weight.dim() == 4:
-        return _product(graph, for_product(densify(x)), weight, edge_weight)
-    return _product(graph, x, weight, edge_weight, features=features)
+        return product(graph, for_product(densify(x)), weight, edge_weight)
+    return product(graph, x, weight, edge_weight, features=features)
 
 
 def relational_lookup(
@@ -95,34 +101,42 @@ def _spread(
 
 
 def _product_partials(
-    backend: ModuleType, call: Call, x: Tensor, weight: Tensor, edge_weight: Tensor, grad: Tensor
+    transposed: bool,
+    backend: ModuleType,
+    call: Call,
+    x: Tensor,
+    weight: Tensor,
+    edge_weight: Tensor,
+    grad: Tensor,
 ) -> Operands:
     wants_x, wants_weight, wants_edges, wants_out = call.flags
     unit_weight = _with_unit(edge_weight)
     if call.features is not None:
         if call.features.matrix(weight.dtype) is not None:
-            return _sparse_partials(backend, call, weight, unit_weight, grad)
+            return _sparse_partials(backend, call, weight, unit_weight, grad, transposed)
         x = x.to(weight.dtype).contiguous()
     plan = call.graph.plan(build_plan)
     wanted = (wants_x or wants_edges, wants_weight, wants_out or wants_edges)
-    to_src, outer, to_dst = backend.segment_products(
-        plan.segments,
-        Rows(x, plan.src, unit_weight),
-        weight if weight.dim() == 4 else weight.unsqueeze(1),
-        Rows(grad, plan.dst, unit_weight) if wanted[0] or wanted[1] else None,
-        wanted,
+    left, right = Rows(x, plan.src, unit_weight), Rows(grad, plan.dst, unit_weight)
+    to_src, outer, to_dst = products(
+        backend, plan.segments, left, weight, right, wanted, transposed
     )
     ends = ((plan.src, to_src, x), (plan.dst, to_dst, grad))
     return (
         backend.spmm(plan.src.spread, to_src, unit_weight) if wants_x else None,
-        outer.resize_(weight.shape) if wants_weight else None,
+        outer,
         _edge_weight_grad(backend, *ends) if wants_edges else None,
         backend.spmm(plan.dst.spread, to_dst, unit_weight) if wants_out else None,
     )
 
 
 def _sparse_partials(
-    backend: ModuleType, call: Call, weight: Tensor, unit_weight: Tensor | None, grad: Tensor
+    backend: ModuleType,
+    call: Call,
+    weight: Tensor,
+    unit_weight: Tensor | None,
+    grad: Tensor,
+    transposed: bool,
 ) -> Operands:
     assert call.features is not None
     plan = call.graph.plan(build_source_plan)
@@ -130,10 +144,10 @@ def _sparse_partials(
     to_weight = None
     if call.flags[1]:
         to_slots = backend.spmm(plan.dst.collect, grad, unit_weight)
-        to_weight = backend.spmm(matrix.transposed, to_slots).resize_(weight.shape)
+        to_weight = sparse_weight_grad(backend, matrix, weight, to_slots, transposed)
     if not any(call.flags[2:]):
         return None, to_weight, None, None
-    slots = backend.spmm(matrix, weight.flatten(0, 1))
+    slots = sparse_product(backend, matrix, weight, transposed)
     return None, to_weight, *_spread(backend, call, plan, slots, unit_weight, grad)
 
 
@@ -174,10 +188,17 @@ def _lookup_partials(
     return to_table, torch.cat(to_comp, 1) if wants_comp else None, *rest
 
 
-def _allocate(graph: Graph, weight: Tensor) -> Tensor:
+def _allocate(graph: Graph, weight: Tensor, axis: int = -1) -> Tensor:
     rows = graph.num_edges() if graph.options.view == TO_EDGES else graph.options.num_dst
-    return weight.new_empty(rows, weight.size(-1) * (weight.size(1) if weight.dim() == 4 else 1))
+    return weight.new_empty(rows, weight.size(axis) * (weight.size(1) if weight.dim() == 4 else 1))
 
 
-_product = Multilinear("relational", _product_partials, lambda g, _, w, __: _allocate(g, w))
+_product = Multilinear(
+    "relational", partial(_product_partials, False), lambda g, _, w, __: _allocate(g, w)
+)
+_transposed_product = Multilinear(
+    "relational_transposed",
+    partial(_product_partials, True),
+    lambda g, _, w, __: _allocate(g, w, -2),
+)
 _lookup = Multilinear("lookup", _lookup_partials, lambda g, table, *_: _allocate(g, table))

@@ -5,7 +5,7 @@ from types import ModuleType
 from torch import Tensor
 
 from pyg_hetero_ext.checks import check_float, check_index, check_shape, check_tensor
-from pyg_hetero_ext.kernels.segments import Rows
+from pyg_hetero_ext.kernels.segments import Rows, products
 from pyg_hetero_ext.ops.multilinear import Multilinear
 from pyg_hetero_ext.ops.operator import Call, Operands
 from pyg_hetero_ext.ops.precision import for_product
@@ -45,11 +45,7 @@ def _partials(
     backend: ModuleType, call: Call, inputs: Tensor, other: Tensor, grad: Tensor | None
 ) -> Operands:
     segments = call.graph.plan(build_segments)
-    right = None if grad is None else Rows(grad)
-    to_inputs, outer, out = backend.segment_products(
-        segments, Rows(inputs), other.unsqueeze(1), right, call.flags
-    )
-    return to_inputs, None if outer is None else outer.squeeze_(1), out
+    return products(backend, segments, Rows(inputs), other, Rows(grad), call.flags, False)
 
 
 def _allocate(_: Graph, inputs: Tensor, other: Tensor) -> Tensor:

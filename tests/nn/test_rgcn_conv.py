@@ -1,5 +1,6 @@
 import copy
 import io
+from unittest.mock import patch
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ from torch_geometric import nn as pyg
 from torch_geometric.explain.algorithm.utils import clear_masks, set_masks
 from torch_geometric.utils import coalesce, softmax, to_torch_sparse_tensor
 
+from pyg_hetero_ext.kernels import numba_kernels
+from pyg_hetero_ext.kernels.numba_kernels import segment_products
 from pyg_hetero_ext.nn import FastRGCNConv, RGCNConv
 from tests.helpers import (
     METADATA,
@@ -157,9 +160,12 @@ def test_bad_options(options, message):
 
 def test_r5_absent_relations_cost_no_product_and_get_zero_gradients():
     conv, (x, edge_index, edge_type) = RGCNConv(6, 4, 100, root_weight=False).double(), small()
-    with torch.profiler.profile() as profile:
+    with torch.no_grad():
+        conv.weight[1:40] = torch.nan
+    with patch.object(numba_kernels, "segment_products", wraps=segment_products) as products:
         out = conv(x, edge_index, edge_type % 3 * 40)
-    assert 0 < sum(event.name in ("aten::mm", "aten::bmm") for event in profile.events()) <= 3
+    assert sorted(products.call_args.args[0].relations) == [0, 40, 80]
+    assert out.isfinite().all()
     out.sum().backward()
     assert conv.weight.grad.flatten(1).any(1).nonzero().view(-1).tolist() == [0, 40, 80]
 

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyg_hetero_ext import kernels
-from pyg_hetero_ext.kernels import dense, torch_kernels
+from pyg_hetero_ext.kernels import dense, numba_kernels
 from pyg_hetero_ext.kernels.torch_kernels import matmul
 from pyg_hetero_ext.nn import RGCNConv
 from tests.helpers import (
@@ -87,7 +87,7 @@ def test_featureless(kernel_device, dtype, ids, num_bases):
 
 
 def test_bases_in_several_groups(monkeypatch):
-    monkeypatch.setattr(torch_kernels, "TILE_ENTRIES", 100)
+    monkeypatch.setattr(numba_kernels, "TILE_ENTRIES", 100)
     check(RGCNConv(17, 5, 5, 5), "mean", None, typed_edges(), True, torch.float64, "cpu")
 
 
@@ -133,7 +133,8 @@ def test_hubs_and_long_relations(kernel_device, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, {"num_blocks": 2}])
-def test_relations_span_chunks(monkeypatch, options):
+def test_wide_weights_go_to_blas_in_chunks(monkeypatch, options):
+    monkeypatch.setattr(numba_kernels.matmul, "LARGEST_BLOCK", 1)
     monkeypatch.setattr(matmul, "_CHUNK_ELEMENTS", 1)
     monkeypatch.setattr(matmul, "_CHUNK_ROWS", 4)
     monkeypatch.setattr(dense, "_HUGE_PAGES_FROM", 1)
@@ -141,8 +142,10 @@ def test_relations_span_chunks(monkeypatch, options):
     check(conv, "mean", torch.randn(17, 6), typed_edges(), True, torch.float64, "cpu")
 
 
-def test_large_float32_products(monkeypatch):
-    monkeypatch.setattr(dense, "_ONEDNN_FROM", 1)
+@pytest.mark.parametrize("largest_block", [1, 35])
+def test_large_float32_products(monkeypatch, largest_block):
+    monkeypatch.setattr(dense, "_OWN_PRODUCT_FROM", 1)
+    monkeypatch.setattr(numba_kernels.matmul, "LARGEST_BLOCK", largest_block)
     check(RGCNConv(7, 5, 5), "mean", torch.randn(17, 7), typed_edges(), True, torch.float32, "cpu")
 
 

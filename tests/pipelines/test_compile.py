@@ -142,7 +142,9 @@ def test_opcheck_passes_for_every_op(monkeypatch):
         patch.setattr(operator.Operator, "__call__", record)
         for build, draw in CASES.values():
             loss_of(build()(*leaves(draw(7), torch.float32))).backward()
-        nn.GATConv(2000, 2, dropout=0.5)(torch.eye(300, 2000), typed_edges()[0]).sum().backward()
+        words, (edge_index, edge_type) = torch.eye(300, 2000), typed_edges()
+        nn.GATConv(2000, 2, dropout=0.5)(words, edge_index).sum().backward()
+        nn.RGCNConv(2000, 2, 5)(words, edge_index, edge_type).sum().backward()
     registered = {
         name for name in torch._C._dispatch_get_all_op_names() if "pyg_hetero_ext" in name
     }

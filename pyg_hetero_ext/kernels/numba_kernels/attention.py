@@ -12,7 +12,14 @@ from torch import Tensor
 
 from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.kernels.dense import empty
-from pyg_hetero_ext.kernels.numba_kernels.launch import Floats, Ints, Kernel, Real, count_tasks, real
+from pyg_hetero_ext.kernels.numba_kernels.launch import (
+    Floats,
+    Ints,
+    Kernel,
+    Real,
+    count_tasks,
+    real,
+)
 from pyg_hetero_ext.kernels.numba_kernels.simd import (
     REGISTER_BYTES,
     exp,
@@ -179,7 +186,9 @@ def _backward(
             for at in range(count):
                 here = at * unit
                 to_logit = load(dots + here, heads) * load(kept + here, everything)
-                to_raw = (to_logit - load(offsets + here, everything)) * load(slopes + here, everything)
+                to_raw = (to_logit - load(offsets + here, everything)) * load(
+                    slopes + here, everything
+                )
                 change, far_sum = change + to_raw, own_to_dst + (col[first + at] * num_heads + head)
                 store(far_sum, load(far_sum, heads) + to_raw, heads)
                 if given(to_edge):

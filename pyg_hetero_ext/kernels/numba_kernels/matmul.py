@@ -22,6 +22,7 @@ from pyg_hetero_ext.kernels.numba_kernels.simd import (
     store,
 )
 from pyg_hetero_ext.kernels.numba_kernels.sparse import check_rows, sum_rows
+from pyg_hetero_ext.kernels.numba_kernels.transpose import transpose_rows
 from pyg_hetero_ext.kernels.segments import Rows, Segments
 from pyg_hetero_ext.kernels.tiles import outer_tiles
 
@@ -55,14 +56,6 @@ def _entries(ptr: Ints, col: Ints, value: Floats, edge: Ints, weight: Floats, co
     return ptr, col, value, edge, weight, count - 1
 
 
-@helper
-def _transpose(out: Floats, matrix: Floats, rows: int, columns: int) -> None:
-    for first in range(0, rows, 16):
-        for column in range(columns):
-            for row in range(first, min(first + 16, rows)):
-                out[column * rows + row] = matrix[row * columns + column]
-
-
 @Kernel
 def _products(
     task: int, worker: int, tiles: Ints, weight: Floats, edge_weight: Floats, scratch: Floats,
@@ -92,7 +85,9 @@ def _products(
     b = right_buffer = left_buffer + _BATCH * width_in
     transposed = right_buffer + _BATCH * width_out
     for block in range(blocks if given(to_left) else 0):
-        _transpose(transposed + block * cells, matrix + block * cells, block_in, block_out)
+        transpose_rows(
+            transposed + block * cells, matrix + block * cells, block_in, block_out, 0, block_in
+        )
 
     for first in range(start, stop, _BATCH):
         rows, one, add = min(_BATCH, stop - first), min(blocks, 1), first > start
@@ -104,17 +99,37 @@ def _products(
             i, o, at, never = block * block_in, block * block_out, block * cells, rows < 0
             if given(to_right):
                 out, factor = (to_right + (first * width_out + o), width_out), matrix + at
-                gemm(out, (a + i, width_in, one), (factor, block_out), rows, block_in, block_out, never)
+                gemm(
+                    out,
+                    (a + i, width_in, one),
+                    (factor, block_out),
+                    rows,
+                    block_in,
+                    block_out,
+                    never,
+                )
             if given(to_left):
                 out, factor = (to_left + (first * width_in + i), width_in), transposed + at
-                gemm(out, (b + o, width_out, one), (factor, block_in), rows, block_out, block_in, never)
+                gemm(
+                    out,
+                    (b + o, width_out, one),
+                    (factor, block_in),
+                    rows,
+                    block_out,
+                    block_in,
+                    never,
+                )
             if given(outer):
                 out = (total + at, block_out)
-                gemm(out, (a + i, one, width_in), (b + o, width_out), block_in, rows, block_out, add)
+                gemm(
+                    out, (a + i, one, width_in), (b + o, width_out), block_in, rows, block_out, add
+                )
 
 
 @Kernel
-def _sum_partials(task: int, _: int, sums: Ints, partials: Floats, outer: Floats, size: int) -> None:
+def _sum_partials(
+    task: int, _: int, sums: Ints, partials: Floats, outer: Floats, size: int
+) -> None:
     start, stop, relation = sums[3 * task], sums[3 * task + 1], sums[3 * task + 2]
     for first in range(0, size, lanes(outer)):
         strip = span(outer, size - first)
@@ -124,10 +139,10 @@ def _sum_partials(task: int, _: int, sums: Ints, partials: Floats, outer: Floats
         store(outer + (relation * size + first), total, strip)
 
 
-def _operand(rows: Rows | None, slots: int, width: int) -> tuple[tuple[Any, ...], tuple[int, ...]]:
-    if rows is None:
-        return (None,) * 6, (0,) * 4
+def _operand(rows: Rows, slots: int, width: int) -> tuple[tuple[Any, ...], tuple[int, ...]]:
     table, side, _ = rows
+    if table is None:
+        return (None,) * 6, (0,) * 4
     check_rows(table, slots if side is None else side.collect.num_cols, width)
     if side is None:
         return (table, *(None,) * 5), (0,) * 4
@@ -139,7 +154,7 @@ def _operand(rows: Rows | None, slots: int, width: int) -> tuple[tuple[Any, ...]
 
 
 def segment_products(
-    segments: Segments, left: Rows, weight: Tensor, right: Rows | None, wanted: Sequence[bool]
+    segments: Segments, left: Rows, weight: Tensor, right: Rows, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Per segment, those wanted of ``right @ W.T``, ``left.T @ right`` and ``left @ W``.
 

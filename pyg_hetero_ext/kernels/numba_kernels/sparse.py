@@ -157,6 +157,9 @@ def sddmm(matrix: Csr, a: Tensor, b: Tensor) -> Tensor:
     width = a.size(1)
     check_rows(a, matrix.num_rows, width)
     check_rows(b, matrix.num_cols, width)
-    out, tasks = torch.empty(matrix.num_entries, dtype=a.dtype, device=a.device), count_tasks(row_work(matrix, width))
+    out, tasks = (
+        torch.empty(matrix.num_entries, dtype=a.dtype, device=a.device),
+        count_tasks(row_work(matrix, width)),
+    )
     _sddmm(tasks, a.dtype, (out, a, b, matrix.ptr, matrix.col), tasks, matrix.num_rows, width)
     return out

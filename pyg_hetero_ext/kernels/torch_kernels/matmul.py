@@ -43,7 +43,7 @@ def _form_rows(rows: Rows, chunk: Chunk) -> Tensor:
 
 
 def segment_products(
-    segments: Segments, left: Rows, weight: Tensor, right: Rows | None, wanted: Sequence[bool]
+    segments: Segments, left: Rows, weight: Tensor, right: Rows, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Per segment, those wanted of ``right @ W.T``, ``left.T @ right`` and ``left @ W``.
 
@@ -60,7 +60,7 @@ def segment_products(
         work = _Work(
             _form_rows(left, chunk) if wanted[1] or wanted[2] else None,
             weight,
-            None if right is None else _form_rows(right, chunk),
+            _form_rows(right, chunk) if wanted[0] or wanted[1] else None,
             _pick(to_left, slice(chunk.start, chunk.stop)),
             outer,
             _pick(to_right, slice(chunk.start, chunk.stop)),

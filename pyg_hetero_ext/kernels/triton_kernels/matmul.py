@@ -14,6 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pyg_hetero_ext.kernels.segments import Rows, Segments
+from pyg_hetero_ext.kernels.tiles import outer_tiles, row_tiles
 from pyg_hetero_ext.kernels.triton_kernels.launch import (
     Config,
     Kernel,
@@ -22,7 +23,6 @@ from pyg_hetero_ext.kernels.triton_kernels.launch import (
     unused,
 )
 from pyg_hetero_ext.kernels.triton_kernels.sparse import spmm
-from pyg_hetero_ext.kernels.tiles import outer_tiles, row_tiles
 
 _OUTER_PROGRAMS = 1024
 _SUM_CELLS = 128
@@ -293,7 +293,7 @@ def _multiply_outer(
 
 
 def segment_products(
-    segments: Segments, left: Rows, weight: Tensor, right: Rows | None, wanted: Sequence[bool]
+    segments: Segments, left: Rows, weight: Tensor, right: Rows, wanted: Sequence[bool]
 ) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
     """Per segment, those wanted of ``right @ W.T``, ``left.T @ right`` and ``left @ W``.
 
@@ -304,7 +304,7 @@ def segment_products(
     mode = (weight.dtype, left.side is not None, _allows_tf32())
     to_left = outer = to_right = None
     lefts = _operand(left) if wanted[1] or wanted[2] else None
-    rights = None if right is None else _operand(right)
+    rights = _operand(right) if wanted[0] or wanted[1] else None
     if wanted[1] and lefts and rights:
         outer = _multiply_outer(segments, lefts, rights, weight, _config(shape, *mode, "outer"))
     if wanted[2] and lefts:

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.kernels.memo import memoised
+from pyg_hetero_ext.kernels.tiles import hub_pieces
 from pyg_hetero_ext.kernels.triton_kernels.launch import (
     Config,
     Kernel,
@@ -15,7 +16,6 @@ from pyg_hetero_ext.kernels.triton_kernels.launch import (
     power_of_two,
     unused,
 )
-from pyg_hetero_ext.kernels.tiles import hub_pieces
 
 _LONGEST_SUM = 64
 

@@ -79,7 +79,8 @@ def _neighbours_and_self(
 ) -> LinearTerm:
     norm = LINEAR_AGGREGATIONS[type(conv.aggr_module)]
     root = None if own is None else linear_weight(own, "x", x[1])
-    return LinearTerm(*x, adjacency, linear_weight(near, "x", x[0]), norm, weight, root, near.bias)
+    matrix = linear_weight(near, "x", x[0])
+    return LinearTerm(*x, adjacency, matrix, norm, weight, root, near.bias, False, True)
 
 
 @register_rule(pyg.SAGEConv)
@@ -133,7 +134,7 @@ def _gcn(conv: Any, x: Any, edge_index: Any, edge_weight: Tensor | None = None) 
         else:
             weight = gcn_norm(adjacency.ids, order_free(weight), x.size(0), conv.improved, loops)[1]
     matrix = linear_weight(conv.lin, "x", x_src)
-    return LinearTerm(x_src, x_dst, adjacency, matrix, norm, weight, None, conv.bias, loops)
+    return LinearTerm(x_src, x_dst, adjacency, matrix, norm, weight, None, conv.bias, loops, True)
 
 
 @register_rule(pyg.GATConv)

@@ -7,26 +7,28 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
 
+from pyg_hetero_ext.nn.support.lazy import count_hooks
+
 _STEPS = ("message", "aggregate", "update", "propagate", "edge_update", "edge_updater")
 
 
 def is_intercepted(conv: MessagePassing) -> bool:
     """Whether a mask, a hook or a method set on the instance wants to see the messages."""
     state = conv.__dict__
-    hooks = [
-        *conv._propagate_forward_pre_hooks.values(),
-        *conv._propagate_forward_hooks.values(),
-        *conv._message_forward_pre_hooks.values(),
-        *conv._message_forward_hooks.values(),
-        *conv._aggregate_forward_pre_hooks.values(),
-        *conv._aggregate_forward_hooks.values(),
-        *conv._message_and_aggregate_forward_pre_hooks.values(),
-        *conv._message_and_aggregate_forward_hooks.values(),
-        *conv._edge_update_forward_pre_hooks.values(),
-        *conv._edge_update_forward_hooks.values(),
-    ]
+    hooks = count_hooks(
+        conv._propagate_forward_pre_hooks,
+        conv._propagate_forward_hooks,
+        conv._message_forward_pre_hooks,
+        conv._message_forward_hooks,
+        conv._aggregate_forward_pre_hooks,
+        conv._aggregate_forward_hooks,
+        conv._message_and_aggregate_forward_pre_hooks,
+        conv._message_and_aggregate_forward_hooks,
+        conv._edge_update_forward_pre_hooks,
+        conv._edge_update_forward_hooks,
+    )
     patched = "message" in state or "aggregate" in state or "update" in state
-    return bool(conv._explain) or len(hooks) > 0 or patched or "edge_update" in state
+    return bool(conv._explain) or hooks > 0 or patched or "edge_update" in state
 
 
 class Routing(NamedTuple):

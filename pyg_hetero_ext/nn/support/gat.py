@@ -106,7 +106,7 @@ def gat_term(
             self_loops = False
         if edge_attr is not None and conv.lin_edge is not None:
             weight = linear_weight(conv.lin_edge, "edge_attr", edge_attr)
-            folded = (weight.unflatten(1, (conv.heads, -1)) * conv.att_edge).sum(2)
+            folded = (weight.t().unflatten(1, (conv.heads, -1)) * conv.att_edge).sum(2)
             edge_logit = torch.mm(edge_attr, folded)
     term = AttentionTerm(
         x_src,
@@ -124,5 +124,6 @@ def gat_term(
         bias=conv.bias,
         self_loops=self_loops,
         num_dst=counts[1],
+        transposed=True,
     )
     return term, edge_index

@@ -60,14 +60,20 @@ class LazyParameterDict(LazyModule, ParameterDict):
 
 def has_hooks(module: Module) -> bool:
     """Whether calling ``module`` does more than its class's ``forward`` and sizing itself."""
-    sizing = 1 if "_hook" in module.__dict__ else 0
-    hooks = [
-        *module._forward_pre_hooks.values(),
-        *module._forward_hooks.values(),
-        *module._backward_pre_hooks.values(),
-        *module._backward_hooks.values(),
-    ]
-    return len(hooks) > sizing or "forward" in module.__dict__
+    state = module.__dict__
+    count = count_hooks(
+        module._forward_pre_hooks,
+        module._forward_hooks,
+        module._backward_pre_hooks,
+        module._backward_hooks,
+    )
+    return count > ("_hook" in state) or "forward" in state
+
+
+def count_hooks(*tables: dict[int, Any]) -> int:
+    if torch.compiler.is_compiling():  # Only this form makes it recompile for a new hook.
+        return len([hook for table in tables for hook in table.values()])
+    return sum(map(len, tables))
 
 
 def is_plain_linear(module: Module | None) -> bool:
@@ -76,14 +82,20 @@ def is_plain_linear(module: Module | None) -> bool:
 
 
 def linear_weight(linear: Any, name: Any, x: Tensor) -> Tensor:
-    """The weight as [in, out], after sizing it for ``x`` or checking ``x`` against it."""
-    check_float(name, x, linear.weight)
-    if is_lazy(linear.weight):
+    """The weight [out, in], after sizing it for ``x`` or checking ``x`` against it."""
+    weight = linear.weight
+    if type(weight) is Parameter and isinstance(x, Tensor):
+        shape = x.shape
+        fits = len(shape) == 2 and shape[1] == weight.shape[1]
+        if fits and x.dtype == weight.dtype and x.device == weight.device:
+            return weight
+    check_float(name, x, weight)
+    if is_lazy(weight):
         check_shape(name, x, "nodes", "features")
         with torch.inference_mode(False):
-            linear(torch.empty(0, x.size(1), dtype=linear.weight.dtype, device=x.device))
+            linear(torch.empty(0, x.size(1), dtype=weight.dtype, device=x.device))
     check_shape(name, x, "nodes", linear.weight.size(1))
-    return linear.weight.t()
+    return linear.weight
 
 
 def apply_linear(linear: Any, name: Any, x: Tensor) -> Tensor:
@@ -93,5 +105,5 @@ def apply_linear(linear: Any, name: Any, x: Tensor) -> Tensor:
     weight, features = linear_weight(linear, name, x), Features.of(x)
     if features is None and x.layout == torch.strided and not beats_blas(x.size(0), weight):
         return linear(x)
-    out = project(x, features, weight)
+    out = project(x, features, weight, transposed=True)
     return out if linear.bias is None else out.add_(linear.bias)

@@ -1,6 +1,6 @@
 """Relations that attend over neighbours, many in one attention operator."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -17,6 +17,9 @@ from pyg_hetero_ext.nn.terms.totals import (
 from pyg_hetero_ext.ops.attention import attend, make_logits
 from pyg_hetero_ext.ops.project import project
 from pyg_hetero_ext.plan.graph import Graph, Options
+
+# On the CPU, from this many cells on, a pass over them costs more than a few more calls.
+_FEW_CELLS = 2**16
 
 
 class AttentionTerm(NamedTuple):
@@ -41,6 +44,7 @@ class AttentionTerm(NamedTuple):
         bias: [output width].
         self_loops: drops the given self-loops and appends one per node. ``edge_logit`` then
             follows the new edge list.
+        transposed: whether the weights and ``root`` are [out, in], as linear layers store them.
     """
 
     x_src: Tensor
@@ -58,6 +62,7 @@ class AttentionTerm(NamedTuple):
     bias: Tensor | None = None
     self_loops: bool = False
     num_dst: int = 0
+    transposed: bool = False
 
 
 class Block(NamedTuple):
@@ -75,15 +80,10 @@ class AttentionBatch(NamedTuple):
     logits: Logits
     destinations: list[Block]
 
-    def split(self, out: Tensor) -> list[Tensor]:
-        """``out`` as [nodes, relations, heads, channels] for each block of destinations."""
-        blocks = self.destinations
-        sizes = [block.num_nodes * len(block.jobs) for block in blocks]
-        parts = out.split_with_sizes(sizes) if len(blocks) > 1 else [out]
-        return [
-            part.reshape(block.num_nodes, len(block.jobs), *self.values.shape[1:])
-            for part, block in zip(parts, blocks, strict=True)
-        ]
+    def split(self, out: Tensor) -> Sequence[Tensor]:
+        """The rows of ``out`` for each block of destinations."""
+        sizes = [block.num_nodes * len(block.jobs) for block in self.destinations]
+        return out.split_with_sizes(sizes) if len(sizes) > 1 else [out]
 
 
 def attention_batches(
@@ -101,22 +101,27 @@ def attention_batches(
 
 
 def _work(jobs: list[Job]) -> int:
-    return sum([job.adjacency.num_edges() + sum(job.size()) for job in jobs])
+    return sum([job.num_edges + sum(job.size) for job in jobs])
 
 
 def add_attention(totals: Totals, batches: list[AttentionBatch]) -> None:
     for batch in batches:
-        outs = batch.split(attend(batch.graph, batch.values, batch.logits))
-        for block, out in zip(batch.destinations, outs, strict=True):
-            out = out.flatten(2) if block.jobs[0].term.concat else out.mean(2)
-            if len(block.jobs) > 1 and len({job.group for job in block.jobs}) == 1:
-                totals.add(block.jobs[0].group, out.sum(1))
-                continue
-            parts = out.unbind(1) if len(block.jobs) > 1 else [out.squeeze(1)]
+        heads = attend(batch.graph, batch.values, batch.logits)
+        rows = heads.flatten(1) if batch.jobs[0].term.concat else heads.mean(1)
+        for block, out in zip(batch.destinations, batch.split(rows), strict=True):
+            count = len(block.jobs)
+            if count > 1:
+                out = out.view(block.num_nodes, count, out.size(1))
+                if len({job.group for job in block.jobs}) == 1:
+                    totals.add(block.jobs[0].group, out.sum(1))
+                    continue
+            parts = out.unbind(1) if count > 1 else [out]
             for job, part in zip(block.jobs, parts, strict=True):
-                totals.add(job.group, part.clone(memory_format=torch.contiguous_format))
+                totals.add(job.group, part, borrowed=True)
         for job in batch.jobs:
-            totals.add_self(job.group, job.term.x_dst, job.term.root, job.term.bias)
+            totals.add_self(
+                job.group, job.term.x_dst, job.term.root, job.term.bias, job.term.transposed
+            )
 
 
 def _blocks(
@@ -130,7 +135,7 @@ def _blocks(
         members[key].append(job)
     blocks, total = {}, 0
     for key, inside in members.items():
-        blocks[key] = Block(inside, total, inside[0].size()[end])
+        blocks[key] = Block(inside, total, inside[0].size[end])
         total = total + blocks[key].num_nodes * len(inside)
     places = [(blocks[key].start + rank, len(members[key])) for key, rank in zip(keys, ranks)]
     return blocks, places, total
@@ -140,29 +145,47 @@ def repeat_rows(x: Tensor, times: int) -> Tensor:
     return x if times == 1 else x.repeat(1, times)
 
 
+def _head_dots(h: Tensor, ends: list[list[Tensor]]) -> list[Tensor]:
+    """Each end's logits [nodes * vectors, heads] from projected features [nodes, width]."""
+    _, heads, channels = (ends[0] or ends[1])[0].shape
+    if h.is_cpu and h.element_size() >= 4 and h.numel() < _FEW_CELLS:
+        rows = h.reshape(-1, 1, heads, channels)
+        return [(rows * concatenate(end)).sum(3) if end else h for end in ends]
+    vectors = concatenate(ends[0] + ends[1])
+    matrix = torch.diag_embed(vectors.permute(2, 0, 1), dim1=0, dim2=3)
+    logits = project(h, None, matrix.reshape(heads * channels, -1))
+    return list(logits.split_with_sizes([len(end) * heads for end in ends], 1))
+
+
 def _project(
     totals: Totals, at: int, sending: list[AttentionTerm], receiving: list[AttentionTerm]
 ) -> list[Tensor]:
-    """One input's values, source logits and destination logits, from a single product.
+    """One input's values, source logits and destination logits.
 
     A projection that only feeds logits is folded into its attention vector.
     """
-    x = totals.inputs[at]
-    vectors = concatenate([t.att_src for t in sending] + [t.att_dst for t in receiving])
+    x, terms = totals.inputs[at], sending + receiving
+    ends = [[t.att_src for t in sending], [t.att_dst for t in receiving]]
+    given: list[Any] = [t.weight_src for t in sending] + [t.weight_dst for t in receiving]
+    if given[0] is None:
+        return [repeat_rows(x, len(sending)) if sending else x, *_head_dots(x, ends)]
+    features = totals.features(at)
+    if len(sending) == 1 and all([weight is given[0] for weight in given]):
+        h = project(x, features, given[0], None, terms[0].transposed)
+        return [h, *_head_dots(h, ends)]
+    vectors = concatenate(ends[0] + ends[1])
     count, heads, channels = vectors.shape
-    widths = [len(sending) * heads, len(receiving) * heads]
-    if (sending or receiving)[0].weight_src is None:
-        matrix = torch.diag_embed(vectors.permute(2, 0, 1), dim1=0, dim2=3)
-        logits = project(x, None, matrix.reshape(heads * channels, -1))
-        return [repeat_rows(x, len(sending)) if sending else x, *logits.split_with_sizes(widths, 1)]
-    # Transposed, which is how linear layers store them, so that joining them is a plain copy.
-    weights: list[Any] = [t.weight_src for t in sending] + [t.weight_dst for t in receiving]
-    weights = [weight.t() for weight in weights]
-    by_head = concatenate(weights).reshape(count * heads, channels, -1)
+    widths = [len(sending) * heads * channels, len(sending) * heads, len(receiving) * heads]
+    weights = [weight if term.transposed else weight.t() for term, weight in zip(terms, given)]
+    joined = concatenate(weights)
+    by_head = joined.reshape(count * heads, channels, -1)
     folded = torch.bmm(vectors.reshape(-1, 1, channels), by_head).squeeze(1)
+    if x.is_cpu and x.size(0) * widths[0] >= _FEW_CELLS:  # Values apart need no copy.
+        logits = project(x, features, folded, None, True).split_with_sizes(widths[1:], 1)
+        matrix = concatenate(weights[: len(sending)]) if receiving else joined
+        return [project(x, features, matrix, None, True), *logits]
     matrix = concatenate([*weights[: len(sending)], folded])
-    product = project(x, totals.features(at), matrix.t())
-    return list(product.split_with_sizes([widths[0] * channels, *widths], 1))
+    return list(project(x, features, matrix, None, True).split_with_sizes(widths, 1))
 
 
 def _join(totals: Totals, jobs: list[Job]) -> AttentionBatch:
@@ -178,7 +201,7 @@ def _join(totals: Totals, jobs: list[Job]) -> AttentionBatch:
     graph = Graph(Options(num_src, num_dst, len(jobs)))
     for job, src, dst in zip(jobs, src_places, dst_places, strict=True):
         graph.add(
-            edge_argument(job.key), job.adjacency, job.size(), (*src, *dst), job.term.self_loops
+            edge_argument(job.key), job.adjacency, job.size, (*src, *dst), job.term.self_loops
         )
 
     projected = {}

@@ -14,8 +14,7 @@ from pyg_hetero_ext.nn.terms.totals import (
     separate,
     stack,
 )
-from pyg_hetero_ext.ops.precision import for_product
-from pyg_hetero_ext.ops.project import densify, project
+from pyg_hetero_ext.ops.project import project
 from pyg_hetero_ext.ops.relational import relational_product
 from pyg_hetero_ext.plan.features import Features
 from pyg_hetero_ext.plan.graph import NORMS, Graph, Options, replaced
@@ -39,6 +38,7 @@ class LinearTerm(NamedTuple):
         bias: [out].
         self_loops: drops the given self-loops and appends one per node. ``edge_weight`` then
             follows the new edge list.
+        transposed: whether ``weight`` and ``root`` are [out, in], as linear layers store them.
     """
 
     x_src: Tensor
@@ -50,6 +50,7 @@ class LinearTerm(NamedTuple):
     root: Tensor | None = None
     bias: Tensor | None = None
     self_loops: bool = False
+    transposed: bool = False
 
 
 class LinearBatch(NamedTuple):
@@ -82,17 +83,24 @@ def add_linear(
             source if skips_zeros else -1,
             term.norm,
             term.edge_weight is None,
+            term.transposed,
         )
         batches.setdefault((*key, *term.weight.shape), []).append(job)
-        totals.add_self(job.group, term.x_dst, term.root, term.bias)
+        totals.add_self(job.group, term.x_dst, term.root, term.bias, term.transposed)
 
     for members in batches.values():
-        sizes = {job.group: job.size()[1] for job in members}
+        sizes = {job.group: job.size[1] for job in members}
         batch = _join(totals, members, sizes, fused=product is None)
         if product is None:
-            norm = members[0].term.norm
+            first = members[0].term
             out = relational_product(
-                batch.graph, batch.x, batch.weight, norm, batch.edge_weight, batch.features
+                batch.graph,
+                batch.x,
+                batch.weight,
+                first.norm,
+                batch.edge_weight,
+                batch.features,
+                first.transposed,
             )
         else:
             out = product(batch)
@@ -108,9 +116,9 @@ def add_linear(
 
 def _work(totals: Totals, jobs: list[Job]) -> int:
     """The edges, unless a call of their own would spend more on passing over the nodes."""
-    edges = sum([job.adjacency.num_edges() for job in jobs])
-    sources = {totals.number(job.term.x_src): job.size()[0] for job in jobs}
-    return edges if 2 * edges >= sum(sources.values()) + jobs[0].size()[1] else 0
+    edges = sum([job.num_edges for job in jobs])
+    sources = {totals.number(job.term.x_src): job.size[0] for job in jobs}
+    return edges if 2 * edges >= sum(sources.values()) + jobs[0].size[1] else 0
 
 
 def _even_out_widths(totals: Totals, jobs: list[Job]) -> list[Job]:
@@ -119,15 +127,12 @@ def _even_out_widths(totals: Totals, jobs: list[Job]) -> list[Job]:
     for job in jobs:
         x, weight = job.term.x_src, job.term.weight
         budget = _CALL_ON_CPU if x.is_cpu else _CALL_ON_GPU
-        cheap = (
-            x.size(0) * weight.numel() <= budget
-            and x.size(0) <= 2 * job.adjacency.num_edges() + 1024
-        )
+        cheap = x.size(0) * weight.numel() <= budget and x.size(0) <= 2 * job.num_edges + 1024
         if cheap and weight.dim() == 2 and weight.size(0) != weight.size(1):
-            width = weight.size(1)
+            width = weight.size(0 if job.term.transposed else 1)
             if width not in identities:
                 identities[width] = torch.eye(width, dtype=weight.dtype, device=weight.device)
-            x = project(x, totals.features(totals.number(x)), weight)
+            x = project(x, totals.features(totals.number(x)), weight, None, job.term.transposed)
             job = replaced(job, term=replaced(job.term, x_src=x, weight=identities[width]))
         evened.append(job)
     return evened
@@ -143,17 +148,15 @@ def _starts(sizes: dict[Any, int]) -> tuple[dict[Any, int], int]:
 
 def _join(totals: Totals, jobs: list[Job], sizes: dict[Hashable, int], fused: bool) -> LinearBatch:
     sources = [totals.number(job.term.x_src) for job in jobs]
-    src_starts, num_src = _starts({at: totals.inputs[at].size(0) for at in sources})
+    # In order, so that batches with the same sources share one copy of them.
+    src_starts, num_src = _starts({at: totals.inputs[at].size(0) for at in sorted(set(sources))})
     dst_starts, num_dst = _starts(sizes)
     graph = Graph(Options(num_src, num_dst, len(jobs)))
     for source, job in zip(sources, jobs, strict=True):
         placement = (src_starts[source], 1, dst_starts[job.group], 1)
-        graph.add(edge_argument(job.key), job.adjacency, job.size(), placement, job.term.self_loops)
+        graph.add(edge_argument(job.key), job.adjacency, job.size, placement, job.term.self_loops)
     features = totals.features(sources[0]) if fused else None
-    if features is None:
-        x = concatenate([for_product(densify(totals.inputs[at])) for at in src_starts])
-    else:
-        x = features.x
+    x = totals.joined(tuple(src_starts)) if features is None else features.x
     weights = [job.term.edge_weight for job in jobs]
     edge_weight = None if weights[0] is None else concatenate(weights)
     weight = stack([job.term.weight for job in jobs])

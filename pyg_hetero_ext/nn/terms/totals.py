@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyg_hetero_ext.ops.project import project
+from pyg_hetero_ext.ops.precision import for_product
+from pyg_hetero_ext.ops.project import densify, project
 from pyg_hetero_ext.plan.adjacency import Adjacency, read_adjacency
 from pyg_hetero_ext.plan.features import Features
 
@@ -21,15 +22,16 @@ class Job(NamedTuple):
     group: Hashable
     term: Any
     adjacency: Adjacency
+    size: tuple[int, int]
+    num_edges: int
 
     @staticmethod
     def of(key: Any, group: Hashable, term: Any) -> "Job":
-        adjacency = read_adjacency(edge_argument(key), term.edge_index, term.x_src.device)
-        return Job(key, group, term, adjacency)
-
-    def size(self) -> tuple[int, int]:
-        term = self.term
-        return term.x_src.size(0), term.num_dst if term.x_dst is None else term.x_dst.size(0)
+        adjacency, x_src, x_dst = term.edge_index, term.x_src, term.x_dst
+        if not isinstance(adjacency, Adjacency):
+            adjacency = read_adjacency(edge_argument(key), adjacency, x_src.device)
+        size = (x_src.shape[0], term.num_dst if x_dst is None else x_dst.shape[0])
+        return Job(key, group, term, adjacency, size, adjacency.num_edges())
 
 
 def separate(jobs: list[Job], work: Callable[[list[Job]], int]) -> list[int]:
@@ -43,7 +45,7 @@ def separate(jobs: list[Job], work: Callable[[list[Job]], int]) -> list[int]:
         return numbers
     by_destination: dict[Any, list[int]] = {}
     for at, job in enumerate(jobs):
-        if work([job]) >= ALONE_FROM:
+        if job.num_edges + job.size[0] + job.size[1] >= ALONE_FROM and work([job]) >= ALONE_FROM:
             numbers[at] = at
         else:
             by_destination.setdefault(job.key[2], []).append(at)
@@ -75,7 +77,9 @@ class Totals:
         self.inputs: list[Tensor] = []
         self._features: dict[int, Features | None] = {}
         self._sums: dict[Hashable, Tensor] = {}
-        self._roots: dict[tuple[Hashable, int], list[Tensor]] = {}
+        self._joined: dict[tuple[int, ...], Tensor] = {}
+        self._borrowed: dict[Hashable, bool] = {}
+        self._roots: dict[tuple[Hashable, int, bool], list[Tensor]] = {}
         self._biases: dict[Hashable, list[Tensor]] = {}
 
     def number(self, x: Tensor) -> int:
@@ -91,23 +95,49 @@ class Totals:
             self._features[number] = Features.of(self.inputs[number])
         return self._features[number]
 
-    def add(self, group: Hashable, fresh: Tensor) -> None:
-        """``fresh`` becomes this object's to edit."""
-        self._sums[group] = self._sums[group].add_(fresh) if group in self._sums else fresh
+    def joined(self, numbers: tuple[int, ...]) -> Tensor:
+        """These inputs end to end, ready for a product."""
+        if numbers not in self._joined:
+            parts = [for_product(densify(self.inputs[at])) for at in numbers]
+            self._joined[numbers] = concatenate(parts)
+        return self._joined[numbers]
+
+    def add(self, group: Hashable, term: Tensor, borrowed: bool = False) -> None:
+        """``term`` becomes this object's to edit, unless it is ``borrowed``."""
+        if group not in self._sums:
+            self._sums[group], self._borrowed[group] = term, borrowed
+        elif self._borrowed[group]:
+            total = self._sums[group]
+            self._sums[group], self._borrowed[group] = total + term.to(total.dtype), False
+        else:
+            self._sums[group].add_(term)
 
     def add_self(
-        self, group: Hashable, x: Tensor | None, root: Tensor | None, bias: Tensor | None
+        self,
+        group: Hashable,
+        x: Tensor | None,
+        root: Tensor | None,
+        bias: Tensor | None,
+        transposed: bool = False,
     ) -> None:
         """Adds ``x @ root + bias``. Roots that meet one ``x`` are summed and multiplied once."""
         if x is not None and root is not None:
-            self._roots.setdefault((group, self.number(x)), []).append(root)
+            self._roots.setdefault((group, self.number(x), transposed), []).append(root)
         if bias is not None:
             self._biases.setdefault(group, []).append(bias)
 
     def finish(self) -> dict[Any, Tensor]:
         sums = self._sums
-        for (group, at), roots in self._roots.items():
-            sums[group] = project(self.inputs[at], self.features(at), _sum(roots), sums.get(group))
+        for (group, at, transposed), roots in self._roots.items():
+            base = sums[group] if group in sums and not self._borrowed[group] else None
+            out = project(self.inputs[at], self.features(at), _sum(roots), base, transposed)
+            if base is None:
+                self.add(group, out)
         for group, biases in self._biases.items():
-            sums[group].add_(_sum(biases))
-        return sums
+            self.add(group, _sum(biases))
+        return {
+            group: total.clone(memory_format=torch.contiguous_format)
+            if self._borrowed[group]
+            else total
+            for group, total in sums.items()
+        }
