@@ -1,12 +1,14 @@
 """Numerical kernels without autograd. This is the one place that picks a back end.
 
-Both back ends export the same names:
+Numba serves the CPU, Triton serves CUDA, and plain torch the rest. All export the same names:
 
 - ``spmm(matrix, x, weight)``: a sparse matrix times a dense one;
 - ``sddmm(matrix, a, b)``: ``a[row] . b[col]`` for each entry;
 - ``segment_products(segments, left, weight, right, wanted)``: per-relation matmuls;
-- ``attention_forward`` and ``attention_backward``;
-- ``NAME``, ``SUPPORTS_HALF`` and ``TILE_ENTRIES``, the sparse entries worth taking at once.
+- ``basis_products(lookup, table, comp, grad, wanted)``: their like for nodes without features;
+- ``attention_forward`` and ``attention_backward``, for rows of up to ``LONGEST_SOFTMAX`` edges;
+- ``sort_entries``, ``select_rows`` and ``group_pairs``, which build plans;
+- ``NAME`` and ``SUPPORTS_HALF``.
 """
 
 import functools

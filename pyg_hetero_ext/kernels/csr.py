@@ -7,21 +7,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from pyg_hetero_ext import kernels
 from pyg_hetero_ext.kernels.memo import memoised
 
 INDEX_LIMIT = 2**31 - 1
-# torch sorts shorter CPU arrays by comparison, ten times slower than NumPy.
-_RADIX_SORT_FROM = 32768
-
-
-def stable_sort(key: Tensor, bound: int) -> tuple[Tensor, Tensor]:
-    """Sort integers in ``[0, bound)``; returns the sorted keys and their old positions."""
-    count = key.numel()
-    if key.is_cpu and count < _RADIX_SORT_FROM and bound < 2**48:
-        packed = torch.arange(count).add_(key.long(), alpha=_RADIX_SORT_FROM)
-        packed.numpy().sort()
-        return packed >> 15, packed & (_RADIX_SORT_FROM - 1)
-    return torch.sort(key.int() if bound <= INDEX_LIMIT else key, stable=True)
 
 
 def offsets(lengths: Tensor) -> Tensor:
@@ -69,11 +58,8 @@ class Csr:
         value: Tensor | None = None,
         edge: Tensor | None = None,
     ) -> "Csr":
-        """Entries keep their order within a row, which fixes the order of every sum."""
-        row, order = stable_sort(row, shape[0])
-        ptr = torch._convert_indices_from_coo_to_csr(row, shape[0], out_int32=True)
-        col = col.int().index_select(0, order)
-        return Csr(ptr, col, shape[1], take(value, order), take(edge, order))
+        """From int32 lists. Entries keep their order within a row, which fixes the order of every sum."""
+        return kernels.backend(row.device).sort_entries(row, col, shape, value, edge)
 
     def lengths(self) -> Tensor:
         return self.ptr.diff()
@@ -95,12 +81,7 @@ class Csr:
         """The given rows, cut to ``lengths`` entries if that is given."""
         if lengths is None:
             lengths = self.lengths().index_select(0, rows)
-        total = int(lengths.sum())
-        ptr = offsets(lengths)
-        shift = self.ptr.index_select(0, rows) - ptr[:-1]
-        entry = shift.repeat_interleave(lengths, output_size=total) + count_up(0, total, ptr)
-        col = self.col.index_select(0, entry)
-        return Csr(ptr, col, self.num_cols, take(self.value, entry), take(self.edge, entry))
+        return kernels.backend(rows.device).select_rows(self, rows, offsets(lengths))
 
     @memoised
     def slice(self, start: int, stop: int) -> "Csr":
@@ -128,3 +109,12 @@ class Pieces(NamedTuple):
     matrix: Csr
     owner: Tensor
     merge: Csr
+
+
+class Grouping(NamedTuple):
+    """The distinct (relation, node) pairs of a list, sorted; ``members`` holds their positions."""
+
+    members: Csr
+    relation: Tensor
+    node: Tensor
+    per_relation: Tensor

@@ -9,7 +9,7 @@ from torch import Tensor
 from pyg_hetero_ext import kernels
 
 _HUGE_PAGES_FROM = 2**23
-_OWN_PRODUCT_FROM = 2**23  # Multiplications; fewer do not repay the longer way to the kernel.
+_OWN_PRODUCT_FROM = 2**22  # Multiplications; fewer do not repay the longer way to the kernel.
 _HAS_AVX = "AVX" in torch.backends.cpu.get_cpu_capability()
 _HAS_ONEDNN = torch.backends.mkldnn.is_available()
 

@@ -7,7 +7,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from pyg_hetero_ext.kernels.dense import empty
 from pyg_hetero_ext.kernels.segments import Rows, Side, products
 from pyg_hetero_ext.ops.degree import edge_coefficients
 from pyg_hetero_ext.ops.multilinear import Multilinear
@@ -159,33 +158,22 @@ def _lookup_partials(
     edge_weight: Tensor,
     grad: Tensor,
 ) -> Operands:
-    wants_table, wants_comp = call.flags[:2]
     plan, unit_weight = call.graph.plan(build_source_plan), _with_unit(edge_weight)
-    to_slots = backend.spmm(plan.dst.collect, grad, unit_weight) if any(call.flags[:2]) else None
-    # Bases go a few at a time: there is an entry for each slot and basis.
-    count = table.size(0)
-    step = count if comp is None else max(backend.TILE_ENTRIES // (plan.segments.num_rows + 1), 1)
-    to_table = empty(table, *table.shape) if wants_table and step < count else None
-    to_comp, slots = [], None
-    for first in range(0, count, step):
-        part = table[first : first + step]
-        rows = part.flatten(0, 1)
-        matrix = plan.table_rows(table.size(1), 0 if comp is None else part.size(0))
-        mix = None if comp is None else comp[:, first : first + step].flatten().contiguous()
-        if wants_table:
-            found = backend.spmm(matrix.transposed, to_slots, mix).resize_(part.shape)
-            if to_table is None:
-                to_table = found
-            else:
-                to_table[first : first + step] = found
-        if wants_comp:
-            dots = backend.sddmm(matrix, to_slots, rows).view(-1, part.size(0))
-            to_comp.append(backend.spmm(plan.slots_of_relations(), dots))
-        if any(call.flags[2:]):
-            found = backend.spmm(matrix, rows, mix)
-            slots = found if slots is None else slots.add_(found)
+    wanted = (*call.flags[:2], any(call.flags[2:]))
+    to_slots = backend.spmm(plan.dst.collect, grad, unit_weight) if any(wanted[:2]) else None
+    to_table = to_comp = slots = None
+    if comp is not None:
+        to_table, to_comp, slots = backend.basis_products(
+            plan.lookup, table, comp, to_slots, wanted
+        )
+    else:
+        matrix = plan.lookup.table_rows(0)
+        if wanted[0]:
+            to_table = backend.spmm(matrix.transposed, to_slots).resize_(table.shape)
+        if wanted[2]:
+            slots = backend.spmm(matrix, table.flatten(0, 1))
     rest = (None, None) if slots is None else _spread(backend, call, plan, slots, unit_weight, grad)
-    return to_table, torch.cat(to_comp, 1) if wants_comp else None, *rest
+    return to_table, to_comp, *rest
 
 
 def _allocate(graph: Graph, weight: Tensor, axis: int = -1) -> Tensor:

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pyg_hetero_ext import kernels
 from pyg_hetero_ext.checks import label
-from pyg_hetero_ext.kernels.csr import INDEX_LIMIT, Csr, offsets, stable_sort
+from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.plan.graph import Graph, Part
 
 
@@ -52,7 +53,7 @@ def read_edges(graph: Graph) -> Edges:
     if not options.typed:
         sizes = src.new_tensor([part_src.numel() for part_src, _ in placed])
         relation = torch.repeat_interleave(sizes, output_size=src.numel())
-    return Edges(src, dst, relation.int())
+    return Edges(src, dst, relation.int().contiguous())
 
 
 def _whole_numbers(edge_type: Tensor) -> Tensor:
@@ -65,7 +66,7 @@ def _whole_numbers(edge_type: Tensor) -> Tensor:
 
 def _place(part: Part, src: Tensor, dst: Tensor) -> tuple[Tensor, Tensor]:
     # Copies: a plan that shared the caller's memory would keep it alive and see its edits.
-    src, dst = src.to(torch.int32, copy=True), dst.to(torch.int32, copy=True)
+    src, dst = (end.to(torch.int32, copy=True).contiguous() for end in (src, dst))
     if part.self_loops:
         loops = torch.arange(min(part.num_src, part.num_dst), dtype=src.dtype, device=src.device)
         kept = src != dst
@@ -85,16 +86,12 @@ class Groups:
     """The distinct (relation, node) pairs among edges, in sorted order."""
 
     def __init__(self, relation: Tensor, node: Tensor, num_relations: int, num_nodes: int) -> None:
-        bound = num_relations * num_nodes
-        key = torch.add(
-            node, relation if bound <= INDEX_LIMIT else relation.long(), alpha=num_nodes
-        )
-        key, order = stable_sort(key, bound)
-        self.sizes = torch.unique_consecutive(key, return_counts=True)[1].int()
-        self.members = Csr(offsets(self.sizes), order.int(), node.numel())
-        first = self.members.col.index_select(0, self.members.ptr[:-1])
-        self.relation, self.node = relation.index_select(0, first), node.index_select(0, first)
-        self.per_relation = torch.bincount(self.relation, minlength=num_relations)
+        found = kernels.backend(node.device).group_pairs(relation, node, num_relations, num_nodes)
+        self.members, self.relation, self.node, self.per_relation = found
+
+    @cached_property
+    def sizes(self) -> Tensor:
+        return self.members.lengths()
 
     @cached_property
     def of_edge(self) -> Tensor:

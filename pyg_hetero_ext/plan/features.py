@@ -65,7 +65,7 @@ class Features:
         matrix = self.matrix(dtype)
         assert matrix is not None
         rows, width = matrix.select(plan.src.node), matrix.num_cols
-        relation = plan.slots_of_relations().rows().index_select(0, rows.rows())
+        relation = plan.lookup.by_relation.rows().index_select(0, rows.rows())
         col = rows.col.add(relation, alpha=width)
         return Csr(rows.ptr, col, plan.segments.num_relations * width, rows.value)
 

@@ -6,13 +6,14 @@ whichever are fewer. Source slots come first.
 """
 
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from pyg_hetero_ext.kernels.csr import INDEX_LIMIT, Csr, count_up, offsets, take
-from pyg_hetero_ext.kernels.memo import memoised
+from pyg_hetero_ext.kernels.lookup import Lookup
 from pyg_hetero_ext.kernels.segments import Segments, Side
 from pyg_hetero_ext.plan.edges import Edges, Groups, by_destination, by_source, read_edges
 from pyg_hetero_ext.plan.graph import FROM_SLOTS, NORMS, TO_EDGES, Graph
@@ -24,30 +25,14 @@ class RelationalPlan:
     src: Side
     dst: Side
 
-    @memoised
-    def slots_of_relations(self) -> Csr:
-        """[relations, slots]; for plans that have source slots only."""
+    @cached_property
+    def lookup(self) -> Lookup:
+        """For plans that have source slots only."""
         segments, node = self.segments, self.src.node
         sizes = node.new_zeros(segments.num_relations)
         sizes[segments.relations] = node.new_tensor(segments.sizes)
-        return Csr(offsets(sizes), count_up(0, segments.num_rows, node), segments.num_rows)
-
-    @memoised
-    def table_rows(self, num_ids: int, bases: int) -> Csr:
-        """The look-up of each source slot in a table of [relations or bases, ids] rows.
-
-        With bases, an entry's edge number is its place among [relations, bases] coefficients.
-        """
-        node, relation = self.src.node, self.slots_of_relations().rows()
-        table_size = num_ids * (bases or self.segments.num_relations)
-        if table_size > INDEX_LIMIT:
-            raise ValueError(f"The weight has {table_size:,} rows; the limit is {INDEX_LIMIT:,}")
-        ptr = count_up(0, node.numel() + 1, node)
-        if not bases:
-            return Csr(ptr, relation * num_ids + node, table_size)
-        basis = count_up(0, bases, node)
-        col, edge = node[:, None] + basis * num_ids, relation[:, None] * bases + basis
-        return Csr(ptr * bases, col.view(-1), table_size, edge=edge.view(-1))
+        slots = Csr(offsets(sizes), count_up(0, segments.num_rows, node), segments.num_rows)
+        return Lookup(node, slots, self.src.collect.num_cols)
 
 
 def build_plan(graph: Graph) -> RelationalPlan:

@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyg_hetero_ext import kernels
-from pyg_hetero_ext.kernels import dense, numba_kernels
+from pyg_hetero_ext.kernels import dense, lookup, numba_kernels
 from pyg_hetero_ext.kernels.torch_kernels import matmul
 from pyg_hetero_ext.nn import RGCNConv
 from tests.helpers import (
@@ -86,9 +86,9 @@ def test_featureless(kernel_device, dtype, ids, num_bases):
     check(conv, "sym", ids, typed_edges(), ids is None, dtype, kernel_device)
 
 
-def test_bases_in_several_groups(monkeypatch):
-    monkeypatch.setattr(numba_kernels, "TILE_ENTRIES", 100)
-    check(RGCNConv(17, 5, 5, 5), "mean", None, typed_edges(), True, torch.float64, "cpu")
+def test_bases_in_several_groups(kernel_device, monkeypatch):
+    monkeypatch.setattr(lookup, "_ENTRIES_AT_ONCE", 100)
+    check(RGCNConv(17, 5, 5, 5), "mean", None, typed_edges(), True, torch.float64, kernel_device)
 
 
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc])

@@ -1,6 +1,8 @@
 """Numba kernels for the CPU. Sums run in a fixed order: no two threads write one cell."""
 
 from pyg_hetero_ext.kernels.numba_kernels.attention import attention_backward, attention_forward
+from pyg_hetero_ext.kernels.numba_kernels.indexing import group_pairs, select_rows, sort_entries
+from pyg_hetero_ext.kernels.numba_kernels.lookup import basis_products
 from pyg_hetero_ext.kernels.numba_kernels.matmul import segment_products
 from pyg_hetero_ext.kernels.numba_kernels.scan import compress
 from pyg_hetero_ext.kernels.numba_kernels.sparse import sddmm, spmm
@@ -8,15 +10,18 @@ from pyg_hetero_ext.kernels.numba_kernels.transpose import transpose
 
 NAME = "numba"
 SUPPORTS_HALF = False
-TILE_ENTRIES = 2**19
 LONGEST_SOFTMAX = 4096
 
 __all__ = [
     "attention_backward",
     "attention_forward",
+    "basis_products",
     "compress",
+    "group_pairs",
     "sddmm",
     "segment_products",
+    "select_rows",
+    "sort_entries",
     "spmm",
     "transpose",
 ]

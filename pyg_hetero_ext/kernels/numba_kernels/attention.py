@@ -17,6 +17,7 @@ from pyg_hetero_ext.kernels.numba_kernels.launch import (
     Ints,
     Kernel,
     Real,
+    check_shape,
     count_tasks,
     real,
 )
@@ -30,12 +31,11 @@ from pyg_hetero_ext.kernels.numba_kernels.simd import (
     lanes,
     load,
     over_strips,
-    prefetch,
     span,
     store,
     sum_lanes,
 )
-from pyg_hetero_ext.kernels.numba_kernels.sparse import check_rows, first_row, row_work
+from pyg_hetero_ext.kernels.numba_kernels.sparse import fetch_row, first_row, row_work
 from pyg_hetero_ext.kernels.softmax import (
     MIX_FIRST,
     MIX_SECOND,
@@ -92,12 +92,6 @@ def _sum_and_dot_strip(
 _weighted_sum_and_dots = over_strips(_sum_and_dot_strip)
 
 
-@helper
-def _fetch(row: Floats, width: int) -> None:
-    for first in range(0, min(width, 256), 16):
-        prefetch(row + first)
-
-
 @Kernel
 def _forward(
     task: int, worker: int, out: Floats, peak: Floats, total: Floats, scratch: Floats,
@@ -117,7 +111,7 @@ def _forward(
             first, count, cell = ptr[row], ptr[row + 1] - ptr[row], row * num_heads + head
             own, largest = load(of_dst + cell, heads), full(-math.inf, heads)
             for at in range(count):
-                _fetch(values + col[first + at] * width, width)
+                fetch_row(values + col[first + at] * width, width)
                 raw = own + load(of_src + (col[first + at] * num_heads + head), heads)
                 if given(of_edge):
                     raw = raw + load(of_edge + (edge[first + at] * num_heads + head), heads)
@@ -164,7 +158,7 @@ def _backward(
             first, count, cell = ptr[row], ptr[row + 1] - ptr[row], row * num_heads + head
             own = load(of_src + cell, heads)
             for at in range(count):
-                _fetch(grad + col[first + at] * width, width)
+                fetch_row(grad + col[first + at] * width, width)
                 far = col[first + at] * num_heads + head
                 raw = load(of_dst + far, heads) + own
                 if given(of_edge):
@@ -199,9 +193,9 @@ def _backward(
 def _arguments(matrix: Csr, values: Tensor, logits: Logits, tasks: int, arrays: int) -> Any:
     """The scratch space, with room for so many arrays of a row's weights; and what ends a call."""
     sources, heads, channels = values.shape
-    check_rows(logits.src, sources, heads)
+    check_shape(logits.src, sources, heads)
     if logits.edge is not None:
-        check_rows(logits.edge, matrix.num_entries, heads)
+        check_shape(logits.edge, matrix.num_entries, heads)
     size = arrays * (matrix.longest + 1) * REGISTER_BYTES // values.element_size()
     tensors = (matrix.ptr, matrix.col, matrix.edge, values, *logits[:3], logits.keys)
     sizes = (tasks, matrix.num_rows, heads, channels, size)
@@ -216,8 +210,8 @@ def _count_tasks(matrix: Csr, values: Tensor) -> int:
 def attention_forward(by_dst: Csr, values: Tensor, logits: Logits) -> tuple[Tensor, Softmax]:
     """The attention-weighted sums [destinations, heads, channels] of ``values``."""
     _, heads, channels = values.shape
-    check_rows(logits.src, by_dst.num_cols, heads)
-    check_rows(logits.dst, by_dst.num_rows, heads)
+    check_shape(logits.src, by_dst.num_cols, heads)
+    check_shape(logits.dst, by_dst.num_rows, heads)
     out, tasks = empty(values, by_dst.num_rows, heads, channels), _count_tasks(by_dst, values)
     softmax = Softmax(torch.empty_like(logits.dst), torch.empty_like(logits.dst))
     scratch, tensors, numbers = _arguments(by_dst, values, logits, tasks, 1)

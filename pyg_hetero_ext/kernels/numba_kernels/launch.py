@@ -27,6 +27,7 @@ from pyg_hetero_ext.kernels.numba_kernels.simd import Pointer
 # In a kernel, pointers; its caller passes contiguous tensors, or None. Floats share one dtype.
 Floats = Annotated[Any, "floats"]
 Ints = Annotated[Any, "int32"]
+Doubles = Annotated[Any, "float64"]
 Real = Annotated[Any, "the bits of a float"]
 
 _MAX_ARGUMENTS = 36
@@ -112,6 +113,12 @@ def _pool(threads: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(threads)
 
 
+def check_shape(x: Tensor, *shape: int) -> None:
+    """Kernels read raw memory, so even a size that the layers have checked is checked again."""
+    if x.shape != shape:
+        raise ValueError(f"Expected a tensor of shape {list(shape)}, got {list(x.shape)}")
+
+
 def count_tasks(work: int) -> int:
     """How many tasks to make of this many vector operations."""
     if work < 2 * _TASK_WORK:
@@ -138,7 +145,7 @@ class Kernel:
         self.compiled: dict[torch.dtype, _Binary] = {}
 
     def _specialise(self, dtype: torch.dtype) -> _Binary:
-        pointers = {Floats: dtype, Ints: torch.int32}
+        pointers = {Floats: dtype, Ints: torch.int32, Doubles: torch.float64}
         dtypes = [pointers.get(kind) for kind in self.kinds]
         signature = [types.int64 if d is None else _pointer(d) for d in dtypes]
         function = _compile(self.function, *signature)

@@ -9,7 +9,13 @@ from torch import Tensor
 from pyg_hetero_ext.kernels import torch_kernels
 from pyg_hetero_ext.kernels.dense import empty
 from pyg_hetero_ext.kernels.numba_kernels.gemm import ROWS, gemm
-from pyg_hetero_ext.kernels.numba_kernels.launch import Floats, Ints, Kernel, count_tasks
+from pyg_hetero_ext.kernels.numba_kernels.launch import (
+    Floats,
+    Ints,
+    Kernel,
+    check_shape,
+    count_tasks,
+)
 from pyg_hetero_ext.kernels.numba_kernels.simd import (
     full,
     given,
@@ -21,7 +27,7 @@ from pyg_hetero_ext.kernels.numba_kernels.simd import (
     span,
     store,
 )
-from pyg_hetero_ext.kernels.numba_kernels.sparse import check_rows, sum_rows
+from pyg_hetero_ext.kernels.numba_kernels.sparse import sum_rows
 from pyg_hetero_ext.kernels.numba_kernels.transpose import transpose_rows
 from pyg_hetero_ext.kernels.segments import Rows, Segments
 from pyg_hetero_ext.kernels.tiles import outer_tiles
@@ -29,7 +35,7 @@ from pyg_hetero_ext.kernels.tiles import outer_tiles
 # A larger weight leaves the second-level cache, and BLAS libraries are better at that.
 LARGEST_BLOCK = 2**18
 _BATCH, _AHEAD = 12 * ROWS, 8
-_TILES, _MIN_TILE_ROWS = 64, 8 * _BATCH
+_SHORT_TILE, _LONG_TILE, _MAX_TILES = 4 * _BATCH, 32 * _BATCH, 256
 
 
 @routine
@@ -143,7 +149,7 @@ def _operand(rows: Rows, slots: int, width: int) -> tuple[tuple[Any, ...], tuple
     table, side, _ = rows
     if table is None:
         return (None,) * 6, (0,) * 4
-    check_rows(table, slots if side is None else side.collect.num_cols, width)
+    check_shape(table, slots if side is None else side.collect.num_cols, width)
     if side is None:
         return (table, *(None,) * 5), (0,) * 4
     matrix = side.collect
@@ -168,14 +174,16 @@ def segment_products(
         return torch_kernels.segment_products(segments, left, weight, right, wanted)
     width_in, width_out, size = blocks * block_in, blocks * block_out, blocks * block_in * block_out
     lefts, rights = _operand(left, slots, width_in), _operand(right, slots, width_out)
-    tile_rows = max(slots // _TILES, _MIN_TILE_ROWS)
+    threads = torch.get_num_threads()
+    # A few tiles for each thread; more once they are long, as threads then finish closer together.
+    tile_rows = max(min(slots // (4 * threads), _LONG_TILE), slots // _MAX_TILES, _SHORT_TILE)
     tiles, sums, num_partials = outer_tiles(segments, tile_rows, weight.device)
     to_left = empty(weight, slots, width_in) if wanted[0] else None
     outer = empty(weight, *shape) if wanted[1] else None
     to_right = empty(weight, slots, width_out) if wanted[2] else None
     partials = empty(weight, num_partials, size) if wanted[1] and num_partials else None
     scratch_size = (_BATCH * (width_in + width_out) + size + 63) // 64 * 64
-    scratch = weight.new_empty(torch.get_num_threads() * scratch_size)
+    scratch = weight.new_empty(threads * scratch_size)
     work = slots * (size // 16) + (lefts[1][3] + rights[1][3]) * 8
     tensors = (tiles, weight, left.edge_weight, scratch, to_left, outer, partials, to_right)
     _products(

@@ -7,7 +7,13 @@ from torch import Tensor
 
 from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.kernels.dense import empty
-from pyg_hetero_ext.kernels.numba_kernels.launch import Floats, Ints, Kernel, count_tasks
+from pyg_hetero_ext.kernels.numba_kernels.launch import (
+    Floats,
+    Ints,
+    Kernel,
+    check_shape,
+    count_tasks,
+)
 from pyg_hetero_ext.kernels.numba_kernels.simd import (
     full,
     given,
@@ -108,20 +114,20 @@ def _spmm(
     sum_rows(out + start * width, x, width, entries, start, stop)
 
 
-def check_rows(x: Tensor, rows: int, width: int) -> None:
-    """The kernels read raw memory, so even a size that layers have checked is checked again."""
-    if x.shape != (rows, width):
-        raise ValueError(f"Expected a tensor of shape {[rows, width]}, got {list(x.shape)}")
-
-
 def spmm(matrix: Csr, x: Tensor, weight: Tensor | None = None) -> Tensor:
     """``matrix @ x`` for ``x`` of shape [cols, width]."""
-    width = x.size(1)
-    check_rows(x, matrix.num_cols, width)
+    width = x.shape[1]
+    check_shape(x, matrix.num_cols, width)
     out, tasks = empty(x, matrix.num_rows, width), count_tasks(row_work(matrix, width))
     tensors = (out, x, matrix.ptr, matrix.col, matrix.value, matrix.edge, weight)
     _spmm(tasks, x.dtype, tensors, tasks, matrix.num_rows, width)
     return out
+
+
+@helper
+def fetch_row(row: Floats, width: int) -> None:
+    for first in range(0, min(width, 256), 16):
+        prefetch(row + first)
 
 
 @helper
@@ -149,14 +155,15 @@ def _sddmm(
     start, stop = first_row(task, tasks, ptr, num_rows), first_row(task + 1, tasks, ptr, num_rows)
     for row in range(start, stop):
         for entry in range(ptr[row], ptr[row + 1]):
+            fetch_row(b + col[min(entry + _AHEAD, ptr[num_rows] - 1)] * width, width)
             out[entry] = dot(a + row * width, b + col[entry] * width, width)
 
 
 def sddmm(matrix: Csr, a: Tensor, b: Tensor) -> Tensor:
     """``a[row] . b[col]`` for each entry; the entries' values play no part."""
     width = a.size(1)
-    check_rows(a, matrix.num_rows, width)
-    check_rows(b, matrix.num_cols, width)
+    check_shape(a, matrix.num_rows, width)
+    check_shape(b, matrix.num_cols, width)
     out, tasks = (
         torch.empty(matrix.num_entries, dtype=a.dtype, device=a.device),
         count_tasks(row_work(matrix, width)),
