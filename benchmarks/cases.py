@@ -7,7 +7,7 @@ from typing import NamedTuple
 from torch_geometric.typing import WITH_SEGMM
 
 from benchmarks import graphs, layers
-from benchmarks.steps import training_step
+from benchmarks.steps import han_for_dgl, training_step
 
 # Title, graph, widths (none for no features), options and the target on the CPU.
 RGCN_ROWS = [
@@ -31,6 +31,7 @@ class Case(NamedTuple):
     weigh: bool = False
     work: Callable | None = None
     captured: bool = False  # in bfloat16, each contender replaying a CUDA graph
+    for_dgl: Callable | None = None  # makes the task of dgl_peer
 
 
 def _bind(function, *arguments):
@@ -46,7 +47,10 @@ def _rgcn(cuda, group, title, load, widths, options=None, mode="train", target=N
     names = ["ours"] if group == "scaling" else [name for name in names if name not in skip]
     work = partial(layers.rgcn_work, load, widths, options) if group == "rgcn" else None
     build = _bind(layers.rgcn, load, widths, options, mode)
-    return Case(group, title, build, names, target, group in ("rgcn", "scaling"), work)
+    case = Case(group, title, build, names, target, group in ("rgcn", "scaling"), work)
+    if cuda or group != "rgcn" or not widths[0]:
+        return case
+    return case._replace(for_dgl=partial(layers.rgcn_for_dgl, load, widths, options))
 
 
 def _segments(cuda, group, name, width):
@@ -164,7 +168,7 @@ def cpu_cases():
         _step("two-layer SAGE", "sage", 12),
         _step("tutorial HAN, CSR features, targets", "han", 10, tuned=True),
         _step("tutorial GAT, CSR features, targets", "gat", 3, tuned=True),
-        _step("HAN on APA, APCPA, APTPA", "han-metapaths", 10),
+        _step("HAN on APA, APCPA, APTPA", "han-metapaths", 10)._replace(for_dgl=han_for_dgl),
         _step("SAGE, synthetic, 200 edge types", "sage", 5, load=many),
         _step("GAT, synthetic, 200 edge types", "gat", 5, load=many),
         *_wide(),

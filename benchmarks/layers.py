@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import torch_geometric
 from torch_geometric import nn as pyg
 
-from benchmarks.measure import Trial, seeded
+from benchmarks.measure import Trial, parameter_shapes, seeded
 from pyg_hetero_ext import nn as ours
 from pyg_hetero_ext.ops import segment_matmul
 
@@ -109,6 +109,12 @@ def rgcn(contender, load, widths, options, mode, device, dtype):
         return call(x, *([t.clone() for t in graph] if mode == "new graph" else graph), **extra)
 
     return Trial(conv, forward, tuple(inputs), inference=mode == "inference")
+
+
+def rgcn_for_dgl(load, widths, options):
+    graph = load().to("cpu")
+    conv = ours.RGCNConv(*widths, graph.num_relations, **options)
+    return "rgcn", parameter_shapes(conv), *graph, widths, options
 
 
 def rgcn_work(load, widths, options):

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 # One ReLU on the other side of zero moves a gradient by 1e-3; bfloat16 puts many of them there.
 TOLERANCE = {torch.float32: 5e-3, torch.bfloat16: 0.15}
 SAMPLE = 50_000
+_HAS_FUSED_ADAM = torch.__version__ >= "2.4"  # DGL brings an older torch.
 
 
 class Trial(NamedTuple):
@@ -32,6 +33,10 @@ def seeded(name, *shape, like):
     """Every contender gets the same numbers under the same name."""
     generator = torch.Generator(like.device).manual_seed(zlib.crc32(name.encode()))
     return torch.randn(shape, generator=generator, device=like.device).to(like.dtype)
+
+
+def parameter_shapes(model):
+    return {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
 
 
 def results_of(trial):
@@ -71,7 +76,7 @@ def make_step(trial, grad, captured=False):
         return torch.no_grad()(trial.forward)
     tensors = [*model.parameters(), *trial.inputs]
     optimizer = trial.labels and torch.optim.Adam(
-        model.parameters(), 0.001, weight_decay=0.001, fused=True, capturable=captured
+        model.parameters(), 0.001, weight_decay=0.001, fused=_HAS_FUSED_ADAM, capturable=captured
     )
 
     def step():
@@ -154,12 +159,26 @@ def measure(build, device, dtype, reference, seconds, weigh, captured):
     return figures, found
 
 
+def guarded(function, *arguments):
+    """The figures and results of ``function``, or the way in which it failed."""
+    try:
+        return function(*arguments)
+    except (RuntimeError, MemoryError) as error:
+        if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
+            return {"failure": "out of memory"}, None
+        return {"failure": str(error).splitlines()[0][:80]}, None
+
+
 def ceilings(device, dtype):
-    """The measured matmul rate (operations a second) and copy bandwidth (bytes a second)."""
+    """The best measured matmul rate (operations a second) and copy bandwidth (bytes a second)."""
     size = 8192 if device.type == "cuda" else 2048
     a = torch.randn(size, size, device=device, dtype=dtype)
     source = torch.randn(size * size * 16, device=device)
     out, copy = torch.empty_like(a), torch.empty_like(source)
-    rate = 2 * size**3 / milliseconds(lambda: torch.mm(a, a, out=out), device, 0.3)
+    products = [lambda: torch.mm(a, a, out=out)]
+    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+        blocked = a.to_mkldnn()  # oneDNN is twice as fast as MKL on AMD's processors.
+        products.append(lambda: F.linear(blocked, blocked))
+    rate = 2 * size**3 / min(milliseconds(product, device, 0.3) for product in products)
     bandwidth = 2 * source.nbytes / milliseconds(lambda: copy.copy_(source), device, 0.3)
     return 1000 * rate, 1000 * bandwidth

@@ -17,9 +17,9 @@ from pathlib import Path
 import psutil
 import torch
 
-from benchmarks import graphs, report
+from benchmarks import dgl_peer, graphs, report
 from benchmarks.cases import SUITES
-from benchmarks.measure import ceilings, measure
+from benchmarks.measure import ceilings, guarded, measure
 
 
 def _setup(device, threads):
@@ -36,20 +36,15 @@ def _setup(device, threads):
 
 def _contend(args, index, dtype, seconds, contender, reference):
     case = SUITES[args.suite]()[index]
+    if contender == "DGL":
+        return dgl_peer.contend(args.dgl, case.for_dgl(), reference, seconds)
     torch._dynamo.reset()
-    try:
-        build = partial(case.build, contender)
-        return measure(
-            build, torch.device(args.device), dtype, reference, seconds, case.weigh, case.captured
-        )
-    except (RuntimeError, MemoryError) as error:
-        if isinstance(error, MemoryError) or re.search("out of memory|allocate memory", str(error)):
-            return {"failure": "out of memory"}, None
-        return {"failure": str(error).splitlines()[0][:80]}, None
-    finally:
-        if args.device == "cuda":
-            gc.collect(1)
-            torch.cuda.empty_cache()
+    setting = (torch.device(args.device), dtype, reference, seconds, case.weigh, case.captured)
+    outcome = guarded(measure, partial(case.build, contender), *setting)
+    if args.device == "cuda":
+        gc.collect(1)
+        torch.cuda.empty_cache()
+    return outcome
 
 
 def _describe(args, chosen):
@@ -114,6 +109,7 @@ def main():
     parser.add_argument("--suite", choices=list(SUITES), help="default: the device's own cases")
     parser.add_argument("--only", default="", help="a pattern for 'group: title'")
     parser.add_argument("--contenders", default="", help="a pattern for the peers' names")
+    parser.add_argument("--dgl", metavar="PYTHON", help="an interpreter that has DGL, for the CPU")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, help="of timing per contender")
     parser.add_argument("--out", type=Path, help="a file for all figures, as JSON")
@@ -125,7 +121,9 @@ def main():
     cases, workers = SUITES[args.suite](), Workers(args)
     chosen = {
         index: [
-            name for name in case.contenders if name == "ours" or re.search(args.contenders, name)
+            name
+            for name in case.contenders + ["DGL"] * bool(args.dgl and case.for_dgl)
+            if name == "ours" or re.search(args.contenders, name)
         ]
         for index, case in enumerate(cases)
         if re.search(args.only, f"{case.group}: {case.title}")

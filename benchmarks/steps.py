@@ -6,7 +6,8 @@ from functools import lru_cache
 import torch
 from torch_geometric import nn as pyg
 
-from benchmarks.measure import Trial
+from benchmarks.graphs import dblp
+from benchmarks.measure import Trial, parameter_shapes
 from pyg_hetero_ext import nn as ours
 from pyg_hetero_ext.experiments import models
 from pyg_hetero_ext.experiments.recipes import with_metapaths, with_zero_features
@@ -45,3 +46,13 @@ def training_step(contender, load, name, tuned, device, dtype):
         call = torch.compile(model)
     rows = data[task.target].train_mask.nonzero().view(-1)
     return Trial(model, lambda: call(given), labels=(rows, data[task.target].y[rows]))
+
+
+def han_for_dgl():
+    trial = training_step("ours", dblp, "han-metapaths", False, "cpu", torch.float32)
+    with torch.no_grad():
+        trial.forward()  # Sizes the lazy parameters.
+    task = _prepared(dblp, True)
+    edges = {"__".join(kind): index for kind, index in task.data.edge_index_dict.items()}
+    given = (task.target, task.data[task.target].x, edges, trial.labels, trial.model.conv.dropout)
+    return "han", parameter_shapes(trial.model), *given

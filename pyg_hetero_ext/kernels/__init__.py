@@ -8,6 +8,7 @@ Numba serves the CPU, Triton serves CUDA, and plain torch the rest. All export t
 - ``basis_products(lookup, table, comp, grad, wanted)``: their like for nodes without features;
 - ``attention_forward`` and ``attention_backward``, for rows of up to ``LONGEST_SOFTMAX`` edges;
 - ``sort_entries``, ``select_rows`` and ``group_pairs``, which build plans;
+- ``transpose`` and ``compress``, which copy a dense matrix into another layout;
 - ``NAME`` and ``SUPPORTS_HALF``.
 """
 
@@ -25,11 +26,13 @@ from pyg_hetero_ext.kernels import torch_kernels
 def backend(device: torch.device) -> ModuleType:
     """The kernels that serve tensors on ``device``."""
     kind = device.type
-    return cpu_backend() if kind == "cpu" else _cuda_backend() if kind == "cuda" else torch_kernels
+    return _cpu_backend() if kind == "cpu" else _cuda_backend() if kind == "cuda" else torch_kernels
 
 
 @functools.cache
-def cpu_backend() -> ModuleType:
+def _cpu_backend() -> ModuleType:
+    if importlib.import_module("numba").config.DISABLE_JIT:
+        return torch_kernels
     return importlib.import_module("pyg_hetero_ext.kernels.numba_kernels")
 
 

@@ -58,7 +58,7 @@ class Csr:
         value: Tensor | None = None,
         edge: Tensor | None = None,
     ) -> "Csr":
-        """From int32 lists. Entries keep their order within a row, which fixes the order of every sum."""
+        """From int32 lists. Entries keep their order within a row, and so do the terms of sums."""
         return kernels.backend(row.device).sort_entries(row, col, shape, value, edge)
 
     def lengths(self) -> Tensor:

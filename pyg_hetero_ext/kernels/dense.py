@@ -6,8 +6,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_hetero_ext import kernels
-
 _HUGE_PAGES_FROM = 2**23
 _OWN_PRODUCT_FROM = 2**22  # Multiplications; fewer do not repay the longer way to the kernel.
 _HAS_AVX = "AVX" in torch.backends.cpu.get_cpu_capability()
@@ -34,10 +32,3 @@ def matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
         out.copy_(torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], ""))
     else:
         torch.mm(a, b, out=out)
-
-
-def transpose(x: Tensor) -> Tensor:
-    """``x.mT.contiguous()`` for a contiguous ``x``."""
-    if x.is_cpu and x.element_size() >= 4:
-        return kernels.cpu_backend().transpose(x)
-    return x.mT.clone(memory_format=torch.contiguous_format)

@@ -81,7 +81,7 @@ def products(
     """``segment_products`` for a weight with or without blocks and relations, in either layout."""
     shape = weight.shape
     if len(shape) < 4:
-        weight = weight.view(segments.num_relations, 1, shape[-2], shape[-1])
+        weight = weight.unsqueeze(1) if len(shape) == 3 else weight.view(1, 1, *shape)
     if transposed:
         to_right, outer, to_left = backend.segment_products(
             segments, right, weight, left, wanted[::-1]

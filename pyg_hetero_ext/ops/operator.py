@@ -13,12 +13,13 @@ import torch
 from torch import Tensor
 
 from pyg_hetero_ext import kernels
+from pyg_hetero_ext.ops.scan import redeem, ticket_for
 from pyg_hetero_ext.plan.features import Features
 from pyg_hetero_ext.plan.graph import Graph
 
 Operands = Sequence[Tensor | None]
 _SCHEMA = "(Tensor[] tensors, SymInt[] layout, str names, int[] flags, float[] scalars) -> Tensor[]"
-_HALF = (torch.float16, torch.bfloat16)
+_HALF = {torch.float16, torch.bfloat16}
 
 
 class Call(NamedTuple):
@@ -60,7 +61,7 @@ class Operator:
         unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
         definition = torch.library.custom_op(
             f"pyg_hetero_ext::{name}",
-            lambda *packed: self.run(*_unpack(*packed)),
+            self._run_packed,
             mutates_args=(),
             schema=_SCHEMA,
             **({"tags": (unsafe,)} if unsafe else {}),
@@ -78,27 +79,37 @@ class Operator:
             return _Transformed.apply(self, _Opaque(rest), *tensors)
         if call.traced:
             return self.op(*pack(call, operands))
-        if torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in operands):
-            return _Eager.apply(self, call, *operands)
+        if torch.is_grad_enabled():
+            for operand in operands:
+                if operand is not None and operand.requires_grad:
+                    return _Eager.apply(self, call, *operands)
         return self.run(call, operands)
 
-    def run(self, call: Call, operands: Operands) -> list[Tensor]:
-        device = next(t for t in (*operands, *call.graph.tensors) if t is not None).device
-        if torch.is_autocast_enabled(device.type):
-            with torch.autocast(device.type, enabled=False):
+    def run(self, call: Call, operands: Operands) -> Sequence[Tensor]:
+        present = [t for t in operands if t is not None]
+        device = (present or call.graph.tensors)[0].device
+        kind = device.type
+        if torch.is_autocast_enabled(kind):
+            with torch.autocast(kind, enabled=False):
                 return self.run(call, operands)
-        if device.type == "cuda" and device.index != torch.cuda.current_device():
+        if kind == "cuda" and device.index != torch.cuda.current_device():
             with torch.cuda.device(device):
                 return self.run(call, operands)
         backend = kernels.backend(device)
         skipped = 0 if call.features is None else 1  # Features reads its tensor itself.
-        dense = [None if t is None else t.contiguous() for t in operands[skipped:]]
-        if backend.SUPPORTS_HALF or not any(t is not None and t.dtype in _HALF for t in dense):
-            return list(self.compute(backend, call, [*operands[:skipped], *dense]))
+        dense = [None if t is None else _in_memory(t) for t in operands[skipped:]]
+        if backend.SUPPORTS_HALF or _HALF.isdisjoint([t.dtype for t in present[skipped:]]):
+            return self.compute(backend, call, [*operands[:skipped], *dense])
         dense = [t.float() if t is not None and t.dtype in _HALF else t for t in dense]
         results = self.compute(backend, call, [*operands[:skipped], *dense])
         outputs = self.allocate(call, operands)
         return [out.copy_(result) for out, result in zip(outputs, results, strict=True)]
+
+    def _run_packed(self, *packed: Any) -> list[Tensor]:
+        call, operands = _unpack(*packed)
+        if call.features is not None:
+            call = call._replace(features=redeem(call.features))
+        return list(self.run(call, operands))
 
     def _packed_setup(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
         tensors, *ctx.rest = inputs
@@ -114,7 +125,7 @@ class Operator:
         assert self.gradient is not None
         saved = ctx.saved_tensors
         call, operands = _unpack(saved[: ctx.num_inputs], *ctx.rest)
-        first = len(call.graph.tensors)
+        first = ctx.num_inputs - sum([t is not None for t in operands])
         given = iter(needs[first:])
         needs = [t is not None and next(given) for t in operands]
         found = self.gradient(call, operands, saved[ctx.num_inputs :], grads, needs)
@@ -122,23 +133,33 @@ class Operator:
         return [None] * first + present
 
 
+def _in_memory(tensor: Tensor) -> Tensor:
+    """Kernels read raw memory. A gradient may be sparse, own no memory, or negate its own."""
+    if tensor.is_contiguous() and tensor.data_ptr() and not tensor.is_neg():
+        return tensor
+    return tensor.to_dense().clone(memory_format=torch.contiguous_format)
+
+
 def pack(call: Call, operands: Operands) -> tuple[Any, ...]:
     """The arguments of the custom op."""
     present = [int(t is not None) for t in operands]
-    flags = [int(call.features is not None), len(operands), *present, *call.flags]
-    tensors = [*call.graph.tensors, *[t for t in operands if t is not None]]
+    ticket = None if call.features is None else ticket_for(call.features)
+    extras = [int(call.features is not None), int(ticket is not None)]
+    flags = [*extras, len(operands), *present, *call.flags]
+    tensors = [*call.graph.tensors, *[t for t in (ticket, *operands) if t is not None]]
     return (tensors, *call.graph.pack(), flags, [float(s) for s in call.scalars])
 
 
 def _unpack(
     tensors: Sequence[Tensor], layout: list[int], names: str, flags: list[int], scalars: list[float]
 ) -> tuple[Call, Operands]:
-    skips_zeros, count, *flags = flags
+    skips_zeros, has_ticket, count, *flags = flags
     first = len(tensors) - sum(flags[:count])
     given = iter(tensors[first:])
     operands = [next(given) if present else None for present in flags[:count]]
-    graph = Graph.unpack(tensors[:first], layout, names)
-    features = Features(tensors[first]) if skips_zeros else None
+    graph = Graph.unpack(tensors[: first - has_ticket], layout, names)
+    ticket = tensors[first - 1] if has_ticket else None
+    features = Features(tensors[first], ticket) if skips_zeros else None
     return Call(graph, tuple(flags[count:]), tuple(scalars), features, traced=True), operands
 
 

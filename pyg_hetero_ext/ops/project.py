@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyg_hetero_ext.kernels.csr import Csr
-from pyg_hetero_ext.kernels.dense import beats_blas, transpose
+from pyg_hetero_ext.kernels.dense import beats_blas
 from pyg_hetero_ext.kernels.segments import Rows, Segments, products
 from pyg_hetero_ext.ops.multilinear import Multilinear
 from pyg_hetero_ext.ops.operator import Call, Operands
@@ -46,14 +46,17 @@ def project(
 
 def sparse_product(backend: ModuleType, matrix: Csr, weight: Tensor, transposed: bool) -> Tensor:
     """``matrix @ weight``, with the weights of several relations one below the other."""
-    return backend.spmm(matrix, (transpose(weight) if transposed else weight).flatten(0, -2))
+    weight = backend.transpose(weight) if transposed else weight
+    return backend.spmm(matrix, weight.flatten(0, -2))
 
 
 def sparse_weight_grad(
     backend: ModuleType, matrix: Csr, weight: Tensor, grad: Tensor, transposed: bool
 ) -> Tensor:
     found = backend.spmm(matrix.transposed, grad)
-    return transpose(found.view(weight.mT.shape)) if transposed else found.resize_(weight.shape)
+    if transposed:
+        return backend.transpose(found.view(weight.mT.shape))
+    return found.resize_(weight.shape)
 
 
 @lru_cache(64)

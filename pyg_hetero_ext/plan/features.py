@@ -23,8 +23,8 @@ class Features:
     It is never cached: proving that ``x`` is unchanged would cost as much as scanning it.
     """
 
-    def __init__(self, x: Tensor) -> None:
-        self.x = x
+    def __init__(self, x: Tensor, ticket: Tensor | None = None) -> None:
+        self.x, self.ticket = x, ticket
 
     @staticmethod
     def of(x: Tensor) -> "Features | None":
@@ -48,7 +48,7 @@ class Features:
         sample = x[:: max(x.size(0) // _SAMPLE_ROWS, 1)]
         if sample.count_nonzero() > sample.numel() * _MAX_DENSITY:
             return None
-        return kernels.cpu_backend().compress(x.contiguous(), 2 * _MAX_DENSITY)
+        return kernels.backend(x.device).compress(x.contiguous(), 2 * _MAX_DENSITY)
 
     @memoised
     def matrix(self, dtype: torch.dtype) -> Csr | None:

@@ -1,5 +1,8 @@
 """torch.compile, export, func, checkpointing and autocast, for every kind of layer."""
 
+import gc
+from unittest.mock import patch
+
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -7,7 +10,8 @@ from torch.utils.checkpoint import checkpoint
 from torch_geometric import nn as pyg
 
 from pyg_hetero_ext import nn
-from pyg_hetero_ext.ops import operator, segment_matmul
+from pyg_hetero_ext.kernels import numba_kernels
+from pyg_hetero_ext.ops import operator, scan, segment_matmul
 from tests.helpers import (
     METADATA,
     assert_close,
@@ -148,9 +152,23 @@ def test_opcheck_passes_for_every_op(monkeypatch):
     registered = {
         name for name in torch._C._dispatch_get_all_op_names() if "pyg_hetero_ext" in name
     }
-    assert {op.name() for op, _ in calls} == registered
+    assert {op.name() for op, _ in calls} == registered - {"pyg_hetero_ext::ticket"}
     for (op, flags), (tensors, *rest) in calls.items():
         # Second derivatives are not compiled, so only forward calls are given gradients.
         forward = flags[-1] if flags else "backward" not in op.name()
         tensors = [t.detach().requires_grad_(bool(forward) and t.requires_grad) for t in tensors]
         torch.library.opcheck(op, (tensors, *rest))
+
+
+def test_a_compiled_step_scans_its_bag_of_words_once():
+    conv, edges = nn.RGCNConv(2000, 2, 5), typed_edges()
+    compiled, words = torch.compile(conv, fullgraph=True), torch.eye(300, 2000)
+    for value in (1, 2):
+        words.numpy()[3, 7] = value
+        with patch.object(numba_kernels, "compress", wraps=numba_kernels.compress) as compress:
+            found = with_grads(compiled(words, *edges), list(conv.parameters()))
+        assert compress.call_count == 1
+        assert_close(found, with_grads(conv(words, *edges), list(conv.parameters())), torch.float32)
+    del found
+    gc.collect()
+    assert not scan._held

@@ -97,7 +97,7 @@ def _forward(
     task: int, worker: int, out: Floats, peak: Floats, total: Floats, scratch: Floats,
     ptr: Ints, col: Ints, edge: Ints, values: Floats,
     of_src: Floats, of_dst: Floats, of_edge: Floats, keys: Ints,
-    tasks: int, num_rows: int, num_heads: int, channels: int, scratch_size: int,
+    tasks: int, num_rows: int, _: int, num_heads: int, channels: int, scratch_size: int,
     threshold: int, slope_bits: Real, rescale_bits: Real,
 ) -> None:  # fmt: skip
     unit, width = lanes(values), num_heads * channels
@@ -138,10 +138,10 @@ def _forward(
 @Kernel
 def _backward(
     task: int, worker: int, to_values: Floats, to_src: Floats, to_dst: Floats, to_edge: Floats,
-    scratch: Floats, peak: Floats, total: Floats, mean_dot: Floats, grad: Floats,
+    peak: Floats, total: Floats, mean_dot: Floats, grad: Floats, scratch: Floats,
     ptr: Ints, col: Ints, edge: Ints, values: Floats,
     of_src: Floats, of_dst: Floats, of_edge: Floats, keys: Ints,
-    num_cols: int, tasks: int, num_rows: int, num_heads: int, channels: int, scratch_size: int,
+    tasks: int, num_rows: int, num_cols: int, num_heads: int, channels: int, scratch_size: int,
     threshold: int, slope_bits: Real, rescale_bits: Real,
 ) -> None:  # fmt: skip
     unit, width, part = lanes(values), num_heads * channels, scratch_size // 4
@@ -179,7 +179,7 @@ def _backward(
             change = full(0, heads)
             for at in range(count):
                 here = at * unit
-                to_logit = load(dots + here, heads) * load(kept + here, everything)
+                to_logit = load(dots + here, everything) * load(kept + here, everything)
                 to_raw = (to_logit - load(offsets + here, everything)) * load(
                     slopes + here, everything
                 )
@@ -190,21 +190,32 @@ def _backward(
             store(to_src + cell, change, heads)
 
 
-def _arguments(matrix: Csr, values: Tensor, logits: Logits, tasks: int, arrays: int) -> Any:
-    """The scratch space, with room for so many arrays of a row's weights; and what ends a call."""
+def _launch(
+    kernel: Kernel,
+    tasks: int,
+    arrays: int,
+    own: tuple[Any, ...],
+    matrix: Csr,
+    values: Tensor,
+    logits: Logits,
+) -> None:
+    """Passes the kernel its ``own`` tensors, and room for ``arrays`` of a row's weights."""
     sources, heads, channels = values.shape
     check_shape(logits.src, sources, heads)
     if logits.edge is not None:
         check_shape(logits.edge, matrix.num_entries, heads)
-    size = arrays * (matrix.longest + 1) * REGISTER_BYTES // values.element_size()
-    tensors = (matrix.ptr, matrix.col, matrix.edge, values, *logits[:3], logits.keys)
-    sizes = (tasks, matrix.num_rows, heads, channels, size)
-    numbers = (*sizes, logits.threshold(), logits.slope, logits.rescale())
-    return values.new_empty(torch.get_num_threads() * size), tensors, numbers
+    threads = 1 if tasks == 1 else torch.get_num_threads()
+    size = arrays * (matrix.longest + 1) * REGISTER_BYTES // values.itemsize
+    shared = (matrix.ptr, matrix.col, matrix.edge, values, *logits[:3], logits.keys)
+    sizes = (tasks, matrix.num_rows, matrix.num_cols, heads, channels, size)
+    options = (logits.threshold(), logits.slope, logits.rescale())
+    tensors = (*own, values.new_empty(threads * size), *shared)
+    kernel(tasks, values.dtype, tensors, *sizes, *options, threads=threads)
 
 
 def _count_tasks(matrix: Csr, values: Tensor) -> int:
-    return count_tasks(row_work(matrix, values.size(1) * (values.size(2) + 32) + 128))
+    _, heads, channels = values.shape
+    return count_tasks(row_work(matrix, heads * (channels + 32) + 128))
 
 
 def attention_forward(by_dst: Csr, values: Tensor, logits: Logits) -> tuple[Tensor, Softmax]:
@@ -212,10 +223,9 @@ def attention_forward(by_dst: Csr, values: Tensor, logits: Logits) -> tuple[Tens
     _, heads, channels = values.shape
     check_shape(logits.src, by_dst.num_cols, heads)
     check_shape(logits.dst, by_dst.num_rows, heads)
-    out, tasks = empty(values, by_dst.num_rows, heads, channels), _count_tasks(by_dst, values)
+    out = empty(values, by_dst.num_rows, heads, channels)
     softmax = Softmax(torch.empty_like(logits.dst), torch.empty_like(logits.dst))
-    scratch, tensors, numbers = _arguments(by_dst, values, logits, tasks, 1)
-    _forward(tasks, values.dtype, (out, *softmax, scratch, *tensors), *numbers)
+    _launch(_forward, _count_tasks(by_dst, values), 1, (out, *softmax), by_dst, values, logits)
     return out, softmax
 
 
@@ -229,13 +239,13 @@ def attention_backward(
     mean_dot: Tensor,
 ) -> AttentionGrads:
     """Gradients, from the output's ``grad`` and ``mean_dot = (grad * out).sum(-1)``."""
+    check_shape(logits.src, by_src.num_rows, values.size(1))
+    check_shape(grad, by_src.num_cols, *values.shape[1:])
     # Each task sums the destinations' gradient apart; together these are no larger than grad.
     tasks = min(_count_tasks(by_src, values), torch.get_num_threads(), max(values.size(2), 2))
     to_values, to_src = empty(values, *values.shape), torch.empty_like(logits.src)
     to_dst = values.new_empty((tasks, *logits.dst.shape) if tasks > 1 else logits.dst.shape)
     to_edge = None if logits.edge is None else torch.empty_like(logits.edge)
-    scratch, tensors, numbers = _arguments(by_src, values, logits, tasks, 4)
-    results = (to_values, to_src, to_dst, to_edge)
-    tensors = (*results, scratch, *softmax, mean_dot, grad, *tensors)
-    _backward(tasks, values.dtype, tensors, by_dst.num_rows, *numbers)
+    tensors = (to_values, to_src, to_dst, to_edge, *softmax, mean_dot, grad)
+    _launch(_backward, tasks, 4, tensors, by_src, values, logits)
     return AttentionGrads(to_values, to_src, to_dst.sum(0) if tasks > 1 else to_dst, to_edge)

@@ -13,6 +13,7 @@ from pyg_hetero_ext.kernels.numba_kernels.simd import (
 )
 
 ROWS = 6
+_LONGEST_SUM = 512  # Longer running sums lose digits.
 
 
 @helper
@@ -57,4 +58,7 @@ _strips = over_strips(_strip)
 @routine
 def gemm(out: Any, a: Any, b: Any, rows: int, depth: int, columns: int, add: bool) -> None:
     """``out = a @ b``, or ``+=``. Each is a pointer and a row stride; ``a`` has a column's too."""
-    _strips(b[0], columns, (out, a, b, rows, depth, add))
+    for done in range(0, depth, _LONGEST_SUM):
+        left, right = (a[0] + done * a[2], a[1], a[2]), (b[0] + done * b[1], b[1])
+        some = min(depth - done, _LONGEST_SUM)
+        _strips(b[0], columns, (out, left, right, rows, some, add or done > 0))

@@ -3,6 +3,7 @@
 from typing import Any
 
 import torch
+from numba import int64
 from torch import Tensor
 
 from pyg_hetero_ext.kernels.csr import Csr, Grouping
@@ -72,7 +73,7 @@ def _select(
 ) -> None:  # fmt: skip
     start, stop = first_row(task, tasks, new_ptr, count), first_row(task + 1, tasks, new_ptr, count)
     for row in range(start, stop):
-        place, shift = new_ptr[row] + 0, ptr[rows[row]] - new_ptr[row]
+        place, shift = int64(new_ptr[row]), ptr[rows[row]] - new_ptr[row]
         while place < new_ptr[row + 1]:
             new_col[place] = col[place + shift]
             if given(value):

@@ -13,6 +13,7 @@ import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import FunctionType
 from typing import Annotated, Any, NamedTuple
 
 import numba
@@ -22,7 +23,7 @@ from numba.core import types
 from numba.extending import intrinsic
 from torch import Tensor
 
-from pyg_hetero_ext.kernels.numba_kernels.simd import Pointer
+from pyg_hetero_ext.kernels.numba_kernels.simd import TARGET, Pointer
 
 # In a kernel, pointers; its caller passes contiguous tensors, or None. Floats share one dtype.
 Floats = Annotated[Any, "floats"]
@@ -41,14 +42,17 @@ def _pointer(dtype: torch.dtype) -> Pointer:
 
 
 def _compile(function: Any, *arguments: Any) -> Any:
-    # Numba's disk cache watches a function's own file only, and names its entries after this.
+    # Numba's disk cache watches only a function's own file, and processes that store two variants
+    # under one name can mix them up. So each variant of each version gets a name of its own.
     sources = b"".join(file.read_bytes() for file in sorted(Path(__file__).parent.glob("*.py")))
-    function.__qualname__ = f"{function.__name__}_{zlib.crc32(sources):x}"
+    variant = zlib.crc32(sources + repr((arguments, TARGET)).encode())
+    named = FunctionType(function.__code__, function.__globals__)
+    named.__qualname__ = f"{function.__name__}_{variant:x}"
     compiler = functools.partial(numba.cfunc, types.void(*arguments), error_model="numpy")
     try:
-        return compiler(cache=True)(function)
+        return compiler(cache=True)(named)
     except (RuntimeError, OSError):  # No folder for the cache can be written.
-        return compiler()(function)
+        return compiler()(named)
 
 
 @intrinsic
@@ -126,6 +130,11 @@ def count_tasks(work: int) -> int:
     return min(work // _TASK_WORK, _TASKS_PER_THREAD * torch.get_num_threads())
 
 
+def count_threads(work: int) -> int:
+    """One or all: an OpenMP team of another size would have to be built anew."""
+    return 1 if work < 2 * _TASK_WORK else torch.get_num_threads()
+
+
 class _Binary(NamedTuple):
     function: Any
     address: int
@@ -136,7 +145,7 @@ class _Binary(NamedTuple):
 class Kernel:
     """``function(task, worker, tensors..., numbers...)``, compiled on first use for each dtype.
 
-    ``worker`` is below ``torch.get_num_threads()``, and no two running tasks share it.
+    ``worker`` is below the call's ``threads``, and no two running tasks share it.
     """
 
     def __init__(self, function: Callable[..., None]) -> None:
@@ -160,7 +169,7 @@ class Kernel:
         dtype: torch.dtype,
         tensors: tuple[Tensor | None, ...],
         *numbers: float,
-        serial: bool = False,
+        threads: int = 0,
     ) -> None:
         _, address, dtypes, layout = self.compiled.get(dtype) or self._specialise(dtype)
         pointers = []
@@ -176,7 +185,7 @@ class Kernel:
                 )
         job = _Job()
         layout.pack_into(job, 0, 0, 0, tasks, address, *pointers, *numbers)
-        threads = 1 if serial or tasks < 2 else torch.get_num_threads()
+        threads = 1 if tasks < 2 else threads or torch.get_num_threads()
         if threads == 1:
             _serial()(job)
         elif parallel := _openmp():

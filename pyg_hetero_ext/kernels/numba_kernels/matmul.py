@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-import torch
+from numba import boolean, int64
 from torch import Tensor
 
 from pyg_hetero_ext.kernels import torch_kernels
@@ -14,12 +14,12 @@ from pyg_hetero_ext.kernels.numba_kernels.launch import (
     Ints,
     Kernel,
     check_shape,
-    count_tasks,
+    count_threads,
 )
+from pyg_hetero_ext.kernels.numba_kernels.layout import transpose_rows
 from pyg_hetero_ext.kernels.numba_kernels.simd import (
     full,
     given,
-    helper,
     lanes,
     load,
     prefetch,
@@ -28,7 +28,6 @@ from pyg_hetero_ext.kernels.numba_kernels.simd import (
     store,
 )
 from pyg_hetero_ext.kernels.numba_kernels.sparse import sum_rows
-from pyg_hetero_ext.kernels.numba_kernels.transpose import transpose_rows
 from pyg_hetero_ext.kernels.segments import Rows, Segments
 from pyg_hetero_ext.kernels.tiles import outer_tiles
 
@@ -57,11 +56,6 @@ def _slots(buffer: Floats, side: Any, width: int, start: int, stop: int) -> Floa
     return buffer
 
 
-@helper
-def _entries(ptr: Ints, col: Ints, value: Floats, edge: Ints, weight: Floats, count: int) -> Any:
-    return ptr, col, value, edge, weight, count - 1
-
-
 @Kernel
 def _products(
     task: int, worker: int, tiles: Ints, weight: Floats, edge_weight: Floats, scratch: Floats,
@@ -75,7 +69,7 @@ def _products(
     right_first_copied: int, right_copies: int, right_first_summed: int, right_entries: int,
 ) -> None:  # fmt: skip
     tile = tiles + 4 * task
-    start, stop, place, cells = tile[0], tile[1], tile[2], block_in * block_out
+    start, stop, place, cells = int64(tile[0]), int64(tile[1]), tile[2], block_in * block_out
     width_in, width_out, size = blocks * block_in, blocks * block_out, blocks * cells
     matrix = weight + tile[3] * size
     total = outer + place * size if place < relations else partials + (place - relations) * size
@@ -83,9 +77,9 @@ def _products(
         for cell in range(size if given(outer) else 0):
             total[cell] = 0
         return
-    sums = _entries(left_ptr, left_col, left_value, left_edge, edge_weight, left_entries)
+    sums = (left_ptr, left_col, left_value, left_edge, edge_weight, left_entries - 1)
     left_side = (left, left_node, sums, left_first_copied, left_copies, left_first_summed)
-    sums = _entries(right_ptr, right_col, right_value, right_edge, edge_weight, right_entries)
+    sums = (right_ptr, right_col, right_value, right_edge, edge_weight, right_entries - 1)
     right_side = (right, right_node, sums, right_first_copied, right_copies, right_first_summed)
     a = left_buffer = scratch + worker * scratch_size
     b = right_buffer = left_buffer + _BATCH * width_in
@@ -95,41 +89,25 @@ def _products(
             transposed + block * cells, matrix + block * cells, block_in, block_out, 0, block_in
         )
 
+    # Numba would compile gemm again for each literal.
+    one, assign = int64(1), boolean(False)
     for first in range(start, stop, _BATCH):
-        rows, one, add = min(_BATCH, stop - first), min(blocks, 1), first > start
+        rows = min(_BATCH, stop - first)
         if given(to_right) or given(outer):
-            a = _slots(left_buffer, left_side, width_in, first + 0, first + rows)
+            a = _slots(left_buffer, left_side, width_in, first, first + rows)
         if given(to_left) or given(outer):
-            b = _slots(right_buffer, right_side, width_out, first + 0, first + rows)
+            b = _slots(right_buffer, right_side, width_out, first, first + rows)
         for block in range(blocks):
-            i, o, at, never = block * block_in, block * block_out, block * cells, rows < 0
+            i, o, at = block * block_in, block * block_out, block * cells
             if given(to_right):
-                out, factor = (to_right + (first * width_out + o), width_out), matrix + at
-                gemm(
-                    out,
-                    (a + i, width_in, one),
-                    (factor, block_out),
-                    rows,
-                    block_in,
-                    block_out,
-                    never,
-                )
+                out, by = (to_right + (first * width_out + o), width_out), (matrix + at, block_out)
+                gemm(out, (a + i, width_in, one), by, rows, block_in, block_out, assign)
             if given(to_left):
-                out, factor = (to_left + (first * width_in + i), width_in), transposed + at
-                gemm(
-                    out,
-                    (b + o, width_out, one),
-                    (factor, block_in),
-                    rows,
-                    block_out,
-                    block_in,
-                    never,
-                )
+                out, by = (to_left + (first * width_in + i), width_in), (transposed + at, block_in)
+                gemm(out, (b + o, width_out, one), by, rows, block_out, block_in, assign)
             if given(outer):
-                out = (total + at, block_out)
-                gemm(
-                    out, (a + i, one, width_in), (b + o, width_out), block_in, rows, block_out, add
-                )
+                out, by = (total + at, block_out), (b + o, width_out)
+                gemm(out, (a + i, one, width_in), by, block_in, rows, block_out, first > start)
 
 
 @Kernel
@@ -173,8 +151,9 @@ def segment_products(
     if not 0 < block_in * block_out <= LARGEST_BLOCK:
         return torch_kernels.segment_products(segments, left, weight, right, wanted)
     width_in, width_out, size = blocks * block_in, blocks * block_out, blocks * block_in * block_out
-    lefts, rights = _operand(left, slots, width_in), _operand(right, slots, width_out)
-    threads = torch.get_num_threads()
+    lefts, left_sizes = _operand(left, slots, width_in)
+    rights, right_sizes = _operand(right, slots, width_out)
+    threads = count_threads(slots * (size // 16) + (left_sizes[3] + right_sizes[3]) * 8)
     # A few tiles for each thread; more once they are long, as threads then finish closer together.
     tile_rows = max(min(slots // (4 * threads), _LONG_TILE), slots // _MAX_TILES, _SHORT_TILE)
     tiles, sums, num_partials = outer_tiles(segments, tile_rows, weight.device)
@@ -184,18 +163,10 @@ def segment_products(
     partials = empty(weight, num_partials, size) if wanted[1] and num_partials else None
     scratch_size = (_BATCH * (width_in + width_out) + size + 63) // 64 * 64
     scratch = weight.new_empty(threads * scratch_size)
-    work = slots * (size // 16) + (lefts[1][3] + rights[1][3]) * 8
-    tensors = (tiles, weight, left.edge_weight, scratch, to_left, outer, partials, to_right)
-    _products(
-        tiles.size(0),
-        weight.dtype,
-        (*tensors, *lefts[0], *rights[0]),
-        *shape,
-        scratch_size,
-        *lefts[1],
-        *rights[1],
-        serial=count_tasks(work) == 1,
-    )
+    results = (to_left, outer, partials, to_right)
+    tensors = (tiles, weight, left.edge_weight, scratch, *results, *lefts, *rights)
+    sizes = (*shape, scratch_size, *left_sizes, *right_sizes)
+    _products(tiles.shape[0], weight.dtype, tensors, *sizes, threads=threads)
     if partials is not None:
-        _sum_partials(sums.size(0), weight.dtype, (sums, partials, outer), size)
+        _sum_partials(sums.shape[0], weight.dtype, (sums, partials, outer), size, threads=threads)
     return to_left, outer, to_right

@@ -21,7 +21,8 @@ def _scan(
     for row in range(num_rows * task // tasks, num_rows * (task + 1) // tasks):
         cells, before = x + row * width, count
         for first in range(0, width, lanes(x)):
-            bits = nonzero_lanes(load(cells + first, span(x, width - first)))
+            some = load(cells + first, span(x, width - first))
+            bits = nonzero_lanes(some + some)  # Doubling drops the sign, which a zero may have.
             while bits:
                 if count == room:
                     return

@@ -23,7 +23,8 @@ from numba.extending import (
     type_callable,
 )
 
-_TRIPLE, _, _FEATURES = cpu_target.target_context.codegen().magic_tuple()
+TARGET = cpu_target.target_context.codegen().magic_tuple()
+_TRIPLE, _, _FEATURES = TARGET
 _HAS_AVX512 = "+avx512f" in _FEATURES
 REGISTER_BYTES = 64 if _HAS_AVX512 else 32 if "+avx" in _FEATURES else 16
 # The registers of the widest strip: six such vectors and their operands must not spill.
@@ -309,12 +310,12 @@ def _rounded(_: Any, vector: Any) -> Any:
 
 
 def exp(x: Any) -> Any:
-    """``e ** x`` for a vector of numbers up to zero. Results too small to matter become zero."""
+    """``e ** x`` for a vector of numbers up to zero. Subnormal results become zero."""
 
 
 @overload(exp, jit_options={"forceinline": True, **_OPTIONS})
 def _exp(x: Any) -> Any:
-    degree, least = (7, -60.0) if x.dtype == types.float32 else (13, -600.0)
+    degree, least = (7, -87.0) if x.dtype == types.float32 else (13, -708.0)
     series = tuple(1 / math.factorial(power) for power in range(degree, -1, -1))
     # ln 2 in two parts; multiples of the first are exact.
     coarse, fine = 0.693359375, -2.12194440054690583e-4

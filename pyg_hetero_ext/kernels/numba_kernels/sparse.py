@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import torch
+from numba import int64
 from torch import Tensor
 
 from pyg_hetero_ext.kernels.csr import Csr
@@ -91,7 +91,7 @@ def sum_rows(out: Floats, x: Floats, width: int, entries: Any, start: int, stop:
     ptr = entries[0]
     for row in range(start, stop):
         target = out + (row - start) * width
-        _sum_strips(x, width, (target, x, width, entries, ptr[row] + 0, ptr[row + 1] + 0))
+        _sum_strips(x, width, (target, x, width, entries, int64(ptr[row]), int64(ptr[row + 1])))
 
 
 @Kernel
@@ -165,7 +165,7 @@ def sddmm(matrix: Csr, a: Tensor, b: Tensor) -> Tensor:
     check_shape(a, matrix.num_rows, width)
     check_shape(b, matrix.num_cols, width)
     out, tasks = (
-        torch.empty(matrix.num_entries, dtype=a.dtype, device=a.device),
+        a.new_empty(matrix.num_entries),
         count_tasks(row_work(matrix, width)),
     )
     _sddmm(tasks, a.dtype, (out, a, b, matrix.ptr, matrix.col), tasks, matrix.num_rows, width)

@@ -4,6 +4,7 @@ from functools import partial
 
 from pyg_hetero_ext.kernels.lookup import sparse_basis_products
 from pyg_hetero_ext.kernels.torch_kernels.indexing import group_pairs, select_rows, sort_entries
+from pyg_hetero_ext.kernels.torch_kernels.layout import compress, transpose
 from pyg_hetero_ext.kernels.triton_kernels.attention import attention_backward, attention_forward
 from pyg_hetero_ext.kernels.triton_kernels.matmul import segment_products
 from pyg_hetero_ext.kernels.triton_kernels.sparse import sddmm, spmm
@@ -18,10 +19,12 @@ __all__ = [
     "attention_backward",
     "attention_forward",
     "basis_products",
+    "compress",
     "group_pairs",
     "sddmm",
     "segment_products",
     "select_rows",
     "sort_entries",
     "spmm",
+    "transpose",
 ]
