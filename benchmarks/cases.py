@@ -171,6 +171,8 @@ def cpu_cases():
         _step("HAN on APA, APCPA, APTPA", "han-metapaths", 10)._replace(for_dgl=han_for_dgl),
         _step("SAGE, synthetic, 200 edge types", "sage", 5, load=many),
         _step("GAT, synthetic, 200 edge types", "gat", 5, load=many),
+        _step("SAGE, synthetic, 200 edge types, targets", "sage", None, True, many),
+        _step("GAT, synthetic, 200 edge types, targets", "gat", None, True, many),
         *_wide(),
     ]
     for millions in (0.5, 1, 2, 5):

@@ -19,7 +19,7 @@ def _prepared(load, metapaths):
 
 
 def training_step(contender, load, name, tuned, device, dtype):
-    """``tuned`` gives both sides CSR paper features, and ours ``targets``."""
+    """``tuned`` gives both sides any paper features as CSR, and ours ``targets``."""
     task = _prepared(load, name == "han-metapaths")
     library = ours if contender.startswith("ours") else pyg
     options = {"targets": task.target} if tuned and library is ours else {}
@@ -33,7 +33,7 @@ def training_step(contender, load, name, tuned, device, dtype):
         model = models.Converted(task, homogeneous, library.to_hetero, **options)
     model.to(device, dtype)
     x = {kind: t.to(dtype) for kind, t in data.x_dict.items()}
-    if tuned:
+    if tuned and "paper" in x:
         x["paper"] = x["paper"].to_sparse_csr()
     edges = {kind: index.clone() for kind, index in data.edge_index_dict.items()}  # No plan yet.
     if "Plan" in contender:

@@ -61,17 +61,15 @@ def sparse_basis_products(
     to_table = torch.empty_like(table) if wanted[0] and step < count else None
     to_comp, slots = [], None
     for first in range(0, count, step):
-        part, mix = (
-            table[first : first + step],
-            comp[:, first : first + step].flatten().contiguous(),
-        )
+        some = slice(first, first + step)
+        part, mix = table[some], comp[:, some].flatten().contiguous()
         rows, matrix = part.flatten(0, 1), lookup.table_rows(part.size(0))
         if wanted[0]:
             found = spmm(matrix.transposed, grad, mix).resize_(part.shape)
             if to_table is None:
                 to_table = found
             else:
-                to_table[first : first + step] = found
+                to_table[some] = found
         if wanted[1]:
             dots = sddmm(matrix, grad, rows).view(-1, part.size(0))
             to_comp.append(spmm(lookup.by_relation, dots))

@@ -27,9 +27,7 @@ def semantic_weights(
     if batch is None and len(blocks) == 1 and blocks[0].size(1) == 1:
         # A lone relation's weight is one. No rows are scored, which gives zero gradients.
         return (key(blocks[0][:0, 0]).sum(0, keepdim=True) * q).sum(1).exp().to(blocks[0].dtype)
-    scores = [
-        (_tanh(key(block.flatten(0, 1))) @ q.view(-1)).view(block.shape[:2]) for block in blocks
-    ]
+    scores = [_score(key(block.flatten(0, 1)), q).view(block.shape[:2]) for block in blocks]
     per_node = scores[0] if len(scores) == 1 else torch.cat(scores, 1)
     if batch is None:
         total = per_node.sum(0, dtype=sum_dtype(per_node.dtype))
@@ -38,10 +36,11 @@ def semantic_weights(
     return mean.softmax(1).to(per_node.dtype)
 
 
-def _tanh(x: Tensor) -> Tensor:
-    if x.is_cpu and x.element_size() >= 4:  # There, sigmoid is up to ten times as fast.
-        return (2 * x).sigmoid_().sub(0.5).mul_(2)
-    return x.tanh()
+def _score(keys: Tensor, q: Tensor) -> Tensor:
+    """``tanh(keys) . q``. On the CPU, sigmoid is up to ten times as fast as tanh."""
+    if keys.is_cpu and keys.element_size() >= 4:
+        return (2 * keys).sigmoid_().sub(0.5) @ (2 * q.view(-1))
+    return keys.tanh() @ q.view(-1)
 
 
 def order_free(terms: Tensor) -> Tensor:
