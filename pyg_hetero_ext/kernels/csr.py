@@ -28,6 +28,11 @@ def take(values: Tensor | None, index: Tensor) -> Tensor | None:
     return None if values is None else values.index_select(0, index)
 
 
+def _check_entries(count: int) -> None:
+    if count > INDEX_LIMIT:
+        raise ValueError(f"The graph needs {count:,} sparse entries; the limit is {INDEX_LIMIT:,}")
+
+
 @dataclass(eq=False)
 class Csr:
     """Compressed rows with int32 indices; columns may repeat and come in any order.
@@ -45,10 +50,7 @@ class Csr:
     def __post_init__(self) -> None:
         self.num_rows = self.ptr.numel() - 1
         self.num_entries = self.col.numel()
-        if self.num_entries > INDEX_LIMIT:
-            raise ValueError(
-                f"The graph needs {self.num_entries:,} sparse entries; the limit is {INDEX_LIMIT:,}"
-            )
+        _check_entries(self.num_entries)
 
     @staticmethod
     def from_entries(
@@ -81,7 +83,9 @@ class Csr:
         """The given rows, cut to ``lengths`` entries if that is given."""
         if lengths is None:
             lengths = self.lengths().index_select(0, rows)
-        return kernels.backend(rows.device).select_rows(self, rows, offsets(lengths))
+        total = int(lengths.sum())
+        _check_entries(total)
+        return kernels.backend(rows.device).select_rows(self, rows, offsets(lengths), total)
 
     @memoised
     def slice(self, start: int, stop: int) -> "Csr":

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyg_hetero_ext.tracing import worthwhile
+
 _HUGE_PAGES_FROM = 2**23
 _OWN_PRODUCT_FROM = 2**22  # Multiplications; fewer do not repay the longer way to the kernel.
 _HAS_AVX = "AVX" in torch.backends.cpu.get_cpu_capability()
@@ -23,8 +25,8 @@ def empty(like: Tensor, *shape: int) -> Tensor:
 
 def beats_blas(rows: int, weight: Tensor) -> bool:
     """Whether to leave ``torch.mm``, whose MKL runs at half the rate on AMD's processors."""
-    large = rows * weight.numel() >= _OWN_PRODUCT_FROM
-    return large and _HAS_AVX and weight.is_cpu and weight.dtype == torch.float32
+    suitable = _HAS_AVX and weight.is_cpu and weight.dtype == torch.float32
+    return suitable and worthwhile(rows * weight.numel() >= _OWN_PRODUCT_FROM)
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor) -> None:

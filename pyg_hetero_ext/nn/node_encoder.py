@@ -12,8 +12,8 @@ from torch_geometric.typing import NodeType
 from pyg_hetero_ext.checks import check_index, check_positive, check_shape
 from pyg_hetero_ext.nn.support.keys import TypeDict, type_keys
 from pyg_hetero_ext.nn.support.lazy import apply_linear
-from pyg_hetero_ext.ops.operator import is_traced
 from pyg_hetero_ext.plan.edges import check_ranges
+from pyg_hetero_ext.tracing import is_traced
 
 
 class NodeEncoder(Module):

@@ -23,13 +23,13 @@ from pyg_hetero_ext.nn.support.lazy import (
     reset_glorot,
 )
 from pyg_hetero_ext.nn.support.relational import RelationalConv, check_edge_weight
-from pyg_hetero_ext.ops.operator import is_traced
 from pyg_hetero_ext.ops.project import densify, project
 from pyg_hetero_ext.ops.relational import relational_lookup, relational_product
 from pyg_hetero_ext.plan.adjacency import Adjacency, Plan, read_adjacency, unplanned
 from pyg_hetero_ext.plan.edges import check_ranges
 from pyg_hetero_ext.plan.features import Features
 from pyg_hetero_ext.plan.graph import TO_EDGES, Graph, Options
+from pyg_hetero_ext.tracing import is_traced
 
 
 class RGCNConv(RelationalConv, LazyModule):

@@ -15,9 +15,9 @@ from pyg_hetero_ext.checks import (
     check_tensor,
 )
 from pyg_hetero_ext.nn.support.lazy import LazyModule, is_lazy, materialise, new_parameter
-from pyg_hetero_ext.ops.operator import is_traced
 from pyg_hetero_ext.ops.precision import sum_dtype
 from pyg_hetero_ext.plan.edges import check_ranges
+from pyg_hetero_ext.tracing import is_traced
 
 
 def semantic_weights(

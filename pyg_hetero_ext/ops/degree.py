@@ -6,10 +6,12 @@ from types import ModuleType
 import torch
 from torch import Tensor
 
+from pyg_hetero_ext.checks import check_shape
 from pyg_hetero_ext.ops.multilinear import Multilinear
-from pyg_hetero_ext.ops.operator import Call, Operands, Operator, is_traced
+from pyg_hetero_ext.ops.operator import Call, Operands, Operator
 from pyg_hetero_ext.plan import edges
 from pyg_hetero_ext.plan.graph import Graph
+from pyg_hetero_ext.tracing import is_traced
 
 
 def _degree(name: str, build: Callable[[Graph], edges.Groups]) -> Multilinear:
@@ -17,6 +19,7 @@ def _degree(name: str, build: Callable[[Graph], edges.Groups]) -> Multilinear:
 
     def partials(backend: ModuleType, call: Call, weight: Tensor, grad: Tensor | None) -> Operands:
         groups = call.graph.plan(build)
+        check_shape("edge_weight", weight, groups.members.num_entries)
         return [
             backend.spmm(groups.members, t[:, None]).view(-1).index_select(0, groups.of_edge)
             if wanted and t is not None

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from pyg_hetero_ext import kernels
 from pyg_hetero_ext.ops.scan import redeem, ticket_for
@@ -30,11 +31,6 @@ class Call(NamedTuple):
     scalars: tuple[float, ...] = ()
     features: Features | None = None  # of the first operand
     traced: bool = False
-
-
-def is_traced() -> bool:
-    """Whether tensors may be stand-ins, whose data only an operator can read."""
-    return torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
 
 
 class Operator:
@@ -77,8 +73,10 @@ class Operator:
         if torch._C._are_functorch_transforms_active():
             tensors, *rest = pack(call, operands)
             return _Transformed.apply(self, _Opaque(rest), *tensors)
-        if call.traced:
+        if call.traced or torch._C._len_torch_dispatch_stack():
             return self.op(*pack(call, operands))
+        if torch._C._is_tracing() or forward_ad._current_level >= 0:
+            _refuse_unseen(operands)
         if torch.is_grad_enabled():
             for operand in operands:
                 if operand is not None and operand.requires_grad:
@@ -131,6 +129,14 @@ class Operator:
         found = self.gradient(call, operands, saved[ctx.num_inputs :], grads, needs)
         present = [grad for grad, t in zip(found, operands, strict=True) if t is not None]
         return [None] * first + present
+
+
+def _refuse_unseen(operands: Operands) -> None:
+    """These two would not notice what a kernel does, and give wrong numbers."""
+    if torch.jit.is_tracing():
+        raise NotImplementedError("pyg_hetero_ext does not support torch.jit; use torch.export")
+    if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in operands):
+        raise NotImplementedError("pyg_hetero_ext does not support forward-mode differentiation")
 
 
 def _in_memory(tensor: Tensor) -> Tensor:

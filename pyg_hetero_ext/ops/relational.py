@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from pyg_hetero_ext.checks import check_shape
 from pyg_hetero_ext.kernels.segments import Rows, Side, products
 from pyg_hetero_ext.ops.degree import edge_coefficients
 from pyg_hetero_ext.ops.multilinear import Multilinear
@@ -66,9 +67,12 @@ def _normalise(
     return graph.with_options(norm=NORMS.index(norm), float64=float64), edge_weight
 
 
-def _with_unit(edge_weight: Tensor | None) -> Tensor | None:
+def _with_unit(plan: RelationalPlan, edge_weight: Tensor | None) -> Tensor | None:
     """Entries that copy a slot carry the edge number after the last, whose weight is one."""
-    return None if edge_weight is None else F.pad(edge_weight, (0, 1), value=1)
+    if edge_weight is None:
+        return None
+    check_shape("edge_weight", edge_weight, plan.src.num_edges)
+    return F.pad(edge_weight, (0, 1), value=1)
 
 
 def _edge_weight_grad(backend: ModuleType, *ends: tuple[Side, Tensor, Tensor]) -> Tensor:
@@ -109,12 +113,12 @@ def _product_partials(
     grad: Tensor,
 ) -> Operands:
     wants_x, wants_weight, wants_edges, wants_out = call.flags
-    unit_weight = _with_unit(edge_weight)
     if call.features is not None:
         if call.features.matrix(weight.dtype) is not None:
-            return _sparse_partials(backend, call, weight, unit_weight, grad, transposed)
+            return _sparse_partials(backend, call, weight, edge_weight, grad, transposed)
         x = x.to(weight.dtype).contiguous()
     plan = call.graph.plan(build_plan)
+    unit_weight = _with_unit(plan, edge_weight)
     wanted = (wants_x or wants_edges, wants_weight, wants_out or wants_edges)
     left, right = Rows(x, plan.src, unit_weight), Rows(grad, plan.dst, unit_weight)
     to_src, outer, to_dst = products(
@@ -133,13 +137,16 @@ def _sparse_partials(
     backend: ModuleType,
     call: Call,
     weight: Tensor,
-    unit_weight: Tensor | None,
+    edge_weight: Tensor | None,
     grad: Tensor,
     transposed: bool,
 ) -> Operands:
     assert call.features is not None
     plan = call.graph.plan(build_source_plan)
-    matrix = call.features.slot_matrix(weight.dtype, plan)
+    matrix, unit_weight = (
+        call.features.slot_matrix(weight.dtype, plan),
+        _with_unit(plan, edge_weight),
+    )
     to_weight = None
     if call.flags[1]:
         to_slots = backend.spmm(plan.dst.collect, grad, unit_weight)
@@ -158,7 +165,8 @@ def _lookup_partials(
     edge_weight: Tensor,
     grad: Tensor,
 ) -> Operands:
-    plan, unit_weight = call.graph.plan(build_source_plan), _with_unit(edge_weight)
+    plan = call.graph.plan(build_source_plan)
+    unit_weight = _with_unit(plan, edge_weight)
     wanted = (*call.flags[:2], any(call.flags[2:]))
     to_slots = backend.spmm(plan.dst.collect, grad, unit_weight) if any(wanted[:2]) else None
     to_table = to_comp = slots = None

@@ -29,8 +29,9 @@ _ticket.register_fake(lambda x: x.new_empty(1, dtype=torch.long))
 
 
 def ticket_for(features: Features) -> Tensor | None:
-    if features.ticket is None and torch.compiler.is_compiling() and features.x.is_cpu:
-        features.ticket = torch.ops.pyg_hetero_ext.ticket.default(features.x.detach())
+    x = features.x
+    if features.ticket is None and torch.compiler.is_compiling() and x.layout == torch.strided:
+        features.ticket = torch.ops.pyg_hetero_ext.ticket.default(x.detach())
     return features.ticket
 
 

@@ -11,6 +11,7 @@ from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.kernels.memo import memoised
 from pyg_hetero_ext.plan.edges import check_ranges
 from pyg_hetero_ext.plan.relational import RelationalPlan
+from pyg_hetero_ext.tracing import is_traced, worthwhile
 
 # A non-zero costs about as much to index as 64 elements cost to multiply.
 _MAX_DENSITY = 1 / 64
@@ -33,12 +34,10 @@ class Features:
             return None
         if x.layout != torch.strided:
             return Features(x)
-        large = x.size(1) >= _MIN_WIDTH and x.numel() >= _MIN_ELEMENTS
-        if not (large and x.device.type == "cpu"):
+        if not (x.is_cpu and x.size(1) >= _MIN_WIDTH) or worthwhile(x.numel() < _MIN_ELEMENTS):
             return None
         features = Features(x)
-        traced = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-        return features if traced or features._entries is not None else None
+        return features if is_traced() or features._entries is not None else None
 
     @cached_property
     def _entries(self) -> Csr | None:

@@ -481,6 +481,21 @@ def test_hooks_subclasses_and_rules():
     assert "conv2: 5 of 5 edge types batched" in model.batching_report()
 
 
+@pytest.mark.parametrize("norm", ["sum", "sym"])
+@pytest.mark.parametrize(("shape", "loops"), [((3, 1), False), ((1,), False), ((3,), True)])
+def test_a_rule_with_the_wrong_edge_weights_is_refused(norm, shape, loops):
+    class Weighted(Module):
+        pass
+
+    @register_rule(Weighted)
+    def rule(_, x, edge_index):
+        return LinearTerm(x, x, edge_index, torch.eye(2), norm, torch.ones(shape), self_loops=loops)
+
+    layer, kind = ours.HeteroConv({ONE_TYPE[1][0]: Weighted()}), ONE_TYPE[1][0]
+    with pytest.raises(ValueError, match=r"edge_weight.* must have shape"):
+        layer({"a": torch.ones(4, 2)}, {kind: torch.tensor([[0, 1, 2], [1, 2, 3]])})
+
+
 def test_bad_arguments():
     for options, message in (
         ({"aggr": "cat"}, "aggr .* got 'cat'"),

@@ -11,6 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyg_hetero_ext.kernels import numba_kernels, torch_kernels
+from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.kernels.numba_kernels import launch
 from pyg_hetero_ext.nn import GATConv, RGCNConv
 from pyg_hetero_ext.ops import segment_matmul
@@ -129,6 +130,12 @@ def test_a_malformed_sparse_matrix_is_refused(ptr, col, message):
     x = torch.sparse_csr_tensor(ptr, col, [1.0, 1.0], (2, 3), check_invariants=False)
     with pytest.raises(IndexError, match=f"x holds the {message}"):
         RGCNConv(3, 2, 1)(x, torch.tensor([[0], [1]]))
+
+
+def test_a_selection_past_the_index_limit_is_refused():
+    row = Csr(torch.tensor([0, 2**16], dtype=torch.int32), torch.zeros(2**16, dtype=torch.int32), 1)
+    with pytest.raises(ValueError, match="needs 4,295,032,832 sparse entries"):
+        row.select(torch.zeros(2**16 + 1, dtype=torch.int32))
 
 
 def test_a_swapped_weight_is_refused():

@@ -5,7 +5,10 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from torch.utils._pytree import tree_leaves
+from torch.autograd import forward_ad
+from torch.export import Dim, ShapesCollection
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 from torch_geometric import nn as pyg
 
@@ -91,6 +94,42 @@ def test_r8_export(case):
     program = torch.export.export(model, tuple(inputs()), strict=False).module()
     other = inputs()
     assert_close(program(*other), model(*other))
+
+
+def test_an_export_with_dynamic_sizes_takes_small_and_large_graphs(case):
+    model, inputs = case
+    given = tuple(leaves(inputs(17), torch.float32, next(model.parameters()).device))
+    shapes = ShapesCollection()
+    for tensor in tree_leaves(given):
+        shapes[tensor] = dict.fromkeys(range(tensor.dim()), Dim.AUTO)
+    program = torch.export.export(model.float(), given, dynamic_shapes=shapes, strict=False)
+    assert all(float(sizes.upper) > 2**30 for sizes in program.range_constraints.values())
+    other = leaves(inputs(29), torch.float32, next(model.parameters()).device)
+    assert_close(program.module()(*other), model(*other), torch.float32)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="older ones cannot export sparse inputs")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr])
+def test_export_with_sparse_features(layout):
+    conv, edges, x = nn.RGCNConv(30, 4, 5), typed_edges(), torch.eye(17, 30)
+    given = (x.to_sparse(layout=layout), *edges)
+    assert_close(torch.export.export(conv, given).module()(*given), conv(x, *edges), torch.float32)
+
+
+def test_make_fx_records_the_kernels(case):
+    model, inputs = case
+    model.requires_grad_(False)
+    given, other = (tree_map(torch.Tensor.detach, inputs()) for _ in range(2))
+    assert_close(make_fx(lambda given: model(*given))(given)(other), model(*other))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
+def test_jit_and_forward_mode_are_refused_even_without_gradients():
+    x, ptr, weight = torch.randn(5, 3), torch.tensor([0, 5]), torch.randn(1, 3, 2)
+    with pytest.raises(NotImplementedError, match=r"use torch\.export"):
+        torch.jit.trace(lambda x: segment_matmul(x, ptr, weight), x)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        segment_matmul(forward_ad.make_dual(x, x), ptr, weight)
 
 
 def test_func_grad(case):

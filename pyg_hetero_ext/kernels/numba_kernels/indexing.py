@@ -83,9 +83,9 @@ def _select(
             place += 1
 
 
-def select_rows(matrix: Csr, rows: Tensor, ptr: Tensor) -> Csr:
+def select_rows(matrix: Csr, rows: Tensor, ptr: Tensor, total: int) -> Csr:
     entries = (matrix.col, matrix.value, matrix.edge)
-    out = _blank(ptr, int(ptr[-1]), entries, matrix.num_cols)
+    out = _blank(ptr, total, entries, matrix.num_cols)
     tasks = count_tasks(out.num_entries + 8 * out.num_rows)
     tensors = (ptr, out.col, out.value, out.edge, rows.int(), matrix.ptr, *entries)
     _select(tasks, _dtype(matrix.value), tensors, tasks, out.num_rows)

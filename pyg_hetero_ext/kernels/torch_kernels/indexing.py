@@ -14,8 +14,7 @@ def sort_entries(
     return Csr(ptr, col.index_select(0, order), shape[1], take(value, order), take(edge, order))
 
 
-def select_rows(matrix: Csr, rows: Tensor, ptr: Tensor) -> Csr:
-    total = int(ptr[-1])
+def select_rows(matrix: Csr, rows: Tensor, ptr: Tensor, total: int) -> Csr:
     shift = matrix.ptr.index_select(0, rows) - ptr[:-1]
     entry = shift.repeat_interleave(ptr.diff(), output_size=total) + count_up(0, total, ptr)
     col = matrix.col.index_select(0, entry)

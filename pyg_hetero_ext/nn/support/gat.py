@@ -12,9 +12,9 @@ from pyg_hetero_ext.checks import check_shape, check_tensor
 from pyg_hetero_ext.nn.semantic_attention import order_free
 from pyg_hetero_ext.nn.support.lazy import is_plain_linear, linear_weight
 from pyg_hetero_ext.nn.terms.attention import AttentionTerm
-from pyg_hetero_ext.ops.operator import is_traced
 from pyg_hetero_ext.plan.adjacency import Adjacency, read_adjacency, unplanned
 from pyg_hetero_ext.plan.edges import check_ranges
+from pyg_hetero_ext.tracing import is_traced
 
 
 def why_not_fused(conv: Any) -> str | None:

@@ -17,6 +17,7 @@ from pyg_hetero_ext.nn.terms.totals import (
 from pyg_hetero_ext.ops.attention import attend, make_logits
 from pyg_hetero_ext.ops.project import project
 from pyg_hetero_ext.plan.graph import Graph, Options
+from pyg_hetero_ext.tracing import worthwhile
 
 # On the CPU, from this many cells on, a pass over them costs more than a few more calls.
 _FEW_CELLS = 2**16
@@ -148,7 +149,7 @@ def repeat_rows(x: Tensor, times: int) -> Tensor:
 def _head_dots(h: Tensor, ends: list[list[Tensor]]) -> list[Tensor]:
     """Each end's logits [nodes * vectors, heads] from projected features [nodes, width]."""
     _, heads, channels = (ends[0] or ends[1])[0].shape
-    if h.is_cpu and h.element_size() >= 4 and h.numel() < _FEW_CELLS:
+    if h.is_cpu and h.element_size() >= 4 and worthwhile(h.numel() < _FEW_CELLS):
         rows = h.reshape(-1, 1, heads, channels)
         return [(rows * concatenate(end)).sum(3) if end else h for end in ends]
     vectors = concatenate(ends[0] + ends[1])
@@ -180,7 +181,7 @@ def _project(
     joined = concatenate(weights)
     by_head = joined.reshape(count * heads, channels, -1)
     folded = torch.bmm(vectors.reshape(-1, 1, channels), by_head).squeeze(1)
-    if x.is_cpu and x.size(0) * widths[0] >= _FEW_CELLS:  # Values apart need no copy.
+    if x.is_cpu and worthwhile(x.size(0) * widths[0] >= _FEW_CELLS):  # Apart, values need no copy.
         logits = project(x, features, folded, None, True).split_with_sizes(widths[1:], 1)
         matrix = concatenate(weights[: len(sending)]) if receiving else joined
         return [project(x, features, matrix, None, True), *logits]

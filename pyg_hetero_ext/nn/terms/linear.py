@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from pyg_hetero_ext.checks import check_shape
 from pyg_hetero_ext.nn.terms.totals import (
     Job,
     Totals,
@@ -18,6 +19,7 @@ from pyg_hetero_ext.ops.project import project
 from pyg_hetero_ext.ops.relational import relational_product
 from pyg_hetero_ext.plan.features import Features
 from pyg_hetero_ext.plan.graph import NORMS, Graph, Options, replaced
+from pyg_hetero_ext.tracing import worthwhile
 
 # The multiplications that take about as long as the host needs for one relational product.
 _CALL_ON_CPU, _CALL_ON_GPU = 2**22, 2**33
@@ -76,6 +78,9 @@ def add_linear(
         term = job.term
         if term.norm not in NORMS:
             raise ValueError(f"norm must be one of {NORMS}, got {term.norm!r}")
+        if term.edge_weight is not None:
+            edges = "edges and loops" if term.self_loops else job.num_edges
+            check_shape(("edge_weight", job.key), term.edge_weight, edges)
         source = totals.number(term.x_src)
         skips_zeros = product is None and totals.features(source) is not None
         key = (
@@ -118,7 +123,7 @@ def _work(totals: Totals, jobs: list[Job]) -> int:
     """The edges, unless a call of their own would spend more on passing over the nodes."""
     edges = sum([job.num_edges for job in jobs])
     sources = {totals.number(job.term.x_src): job.size[0] for job in jobs}
-    return edges if 2 * edges >= sum(sources.values()) + jobs[0].size[1] else 0
+    return edges if worthwhile(2 * edges >= sum(sources.values()) + jobs[0].size[1]) else 0
 
 
 def _even_out_widths(totals: Totals, jobs: list[Job]) -> list[Job]:
@@ -127,7 +132,10 @@ def _even_out_widths(totals: Totals, jobs: list[Job]) -> list[Job]:
     for job in jobs:
         x, weight = job.term.x_src, job.term.weight
         budget = _CALL_ON_CPU if x.is_cpu else _CALL_ON_GPU
-        cheap = x.size(0) * weight.numel() <= budget and x.size(0) <= 2 * job.num_edges + 1024
+        rows = x.size(0)
+        cheap = worthwhile(rows * weight.numel() <= budget) and worthwhile(
+            rows <= 2 * job.num_edges + 1024
+        )
         if cheap and weight.dim() == 2 and weight.size(0) != weight.size(1):
             width = weight.size(0 if job.term.transposed else 1)
             if width not in identities:

@@ -10,6 +10,7 @@ from pyg_hetero_ext.ops.precision import for_product
 from pyg_hetero_ext.ops.project import densify, project
 from pyg_hetero_ext.plan.adjacency import Adjacency, read_adjacency
 from pyg_hetero_ext.plan.features import Features
+from pyg_hetero_ext.tracing import worthwhile
 
 # On the CPU, this much work gains nothing from sharing a call with more.
 ALONE_FROM = 8192
@@ -45,12 +46,13 @@ def separate(jobs: list[Job], work: Callable[[list[Job]], int]) -> list[int]:
         return numbers
     by_destination: dict[Any, list[int]] = {}
     for at, job in enumerate(jobs):
-        if job.num_edges + job.size[0] + job.size[1] >= ALONE_FROM and work([job]) >= ALONE_FROM:
+        large = worthwhile(job.num_edges + job.size[0] + job.size[1] >= ALONE_FROM)
+        if large and worthwhile(work([job]) >= ALONE_FROM):
             numbers[at] = at
         else:
             by_destination.setdefault(job.key[2], []).append(at)
     for members in by_destination.values():
-        if work([jobs[at] for at in members]) >= ALONE_FROM:
+        if worthwhile(work([jobs[at] for at in members]) >= ALONE_FROM):
             for at in members:
                 numbers[at] = members[0]
     return numbers
