@@ -26,7 +26,9 @@ def empty(like: Tensor, *shape: int) -> Tensor:
 def beats_blas(rows: int, weight: Tensor) -> bool:
     """Whether to leave ``torch.mm``, whose MKL runs at half the rate on AMD's processors."""
     suitable = _HAS_AVX and weight.is_cpu and weight.dtype == torch.float32
-    return suitable and worthwhile(rows * weight.numel() >= _OWN_PRODUCT_FROM)
+    # A narrow product costs as much as one that fills a vector.
+    cells = max(weight.size(0), 16) * max(weight.size(1), 16)
+    return suitable and worthwhile(rows * cells >= _OWN_PRODUCT_FROM)
 
 
 def matmul(a: Tensor, b: Tensor, out: Tensor) -> None:

@@ -21,6 +21,7 @@ from tests.helpers import (
     dense_adjacencies,
     hetero_graph,
     loss_of,
+    random_edges,
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore:There exist node types", "ignore:Found function")
@@ -494,6 +495,28 @@ def test_a_rule_with_the_wrong_edge_weights_is_refused(norm, shape, loops):
     layer, kind = ours.HeteroConv({ONE_TYPE[1][0]: Weighted()}), ONE_TYPE[1][0]
     with pytest.raises(ValueError, match=r"edge_weight.* must have shape"):
         layer({"a": torch.ones(4, 2)}, {kind: torch.tensor([[0, 1, 2], [1, 2, 3]])})
+
+
+@pytest.mark.parametrize("aggr", ["sum", "cat"])
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"heads": 3, "bias": False}, {"residual": True, "concat": False}, {"edge_dim": 2}],
+    ids=str,
+)
+def test_attention_on_many_nodes_with_few_edges(device, aggr, options):
+    sizes, kinds = {"a": 9000, "b": 5000}, [("a", "x", "b"), ("b", "y", "a"), ("a", "z", "a")]
+    x = {kind: torch.randn(count, 9) for kind, count in sizes.items()}
+    edges = {kind: random_edges(sizes[kind[0]], 300, 2000) for kind in kinds}
+    edges[kinds[1]] = random_edges(5000, 9000, 6000)
+    extra = {"edge_attr_dict": {k: torch.randn(e.size(1), 2) for k, e in edges.items()}}
+
+    def build(library):
+        convs = {k: pyg.GATConv((9, 9), 8, add_self_loops=False, **options) for k in kinds}
+        return library.HeteroConv(convs, aggr)
+
+    given = extra if "edge_dim" in options else {}
+    for dtype in (torch.float64, torch.float32):
+        assert_same_model(build(ours), build(pyg), x, edges, dtype=dtype, device=device, **given)
 
 
 def test_bad_arguments():

@@ -199,6 +199,14 @@ def test_opcheck_passes_for_every_op(monkeypatch):
         torch.library.opcheck(op, (tensors, *rest))
 
 
+def test_attention_over_few_edges_compiles():
+    torch._dynamo.reset()
+    kind = ("a", "to", "a")
+    model = nn.HeteroConv({kind: pyg.GATConv(6, 4, add_self_loops=False)}).double()
+    inputs = leaves(({"a": torch.randn(9000, 6)}, {kind: typed_edges()[0]}), torch.float64)
+    assert_same(torch.compile(model, backend="aot_eager", fullgraph=True), model, inputs)
+
+
 def test_a_compiled_step_scans_its_bag_of_words_once():
     conv, edges = nn.RGCNConv(2000, 2, 5), typed_edges()
     compiled, words = torch.compile(conv, fullgraph=True), torch.eye(300, 2000)

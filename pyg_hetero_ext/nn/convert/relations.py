@@ -17,6 +17,7 @@ from pyg_hetero_ext.nn.support.lazy import has_hooks
 from pyg_hetero_ext.nn.terms.attention import add_attention, attention_batches
 from pyg_hetero_ext.nn.terms.linear import LinearTerm, add_linear
 from pyg_hetero_ext.nn.terms.totals import Job, Totals
+from pyg_hetero_ext.nn.terms.weighted import weigh_sparse_relations
 from pyg_hetero_ext.ops.degree import edge_coefficients
 from pyg_hetero_ext.ops.precision import sum_dtype
 from pyg_hetero_ext.ops.project import densify
@@ -53,7 +54,8 @@ def convolve(
         jobs = linear if isinstance(term, LinearTerm) else attention
         jobs.append(Job.of(call.edge_type, group, term))
     totals = Totals()
-    add_linear(totals, linear)
+    weighted, attention = weigh_sparse_relations(totals, attention)
+    add_linear(totals, linear + weighted)
     add_attention(totals, attention_batches(totals, attention))
     results = {**totals.finish(), **alone}
     outputs: dict[str, list[Any]] = {}

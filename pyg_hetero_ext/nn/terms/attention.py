@@ -88,7 +88,7 @@ class AttentionBatch(NamedTuple):
 
 
 def attention_batches(
-    totals: Totals, jobs: list[Job], together: bool = False
+    totals: Totals, jobs: list[Job], together: bool = False, with_values: bool = True
 ) -> list[AttentionBatch]:
     batches: dict[Hashable, list[Job]] = {}
     calls = separate(jobs, lambda some: 0 if together else _work(some))
@@ -98,7 +98,7 @@ def attention_batches(
         absent = (term.edge_logit is None, term.weight_src is None)
         key = (call, *options, *absent)
         batches.setdefault(key, []).append(job)
-    return [_join(totals, members) for members in batches.values()]
+    return [_join(totals, members, with_values) for members in batches.values()]
 
 
 def _work(jobs: list[Job]) -> int:
@@ -159,7 +159,11 @@ def _head_dots(h: Tensor, ends: list[list[Tensor]]) -> list[Tensor]:
 
 
 def _project(
-    totals: Totals, at: int, sending: list[AttentionTerm], receiving: list[AttentionTerm]
+    totals: Totals,
+    at: int,
+    sending: list[AttentionTerm],
+    receiving: list[AttentionTerm],
+    with_values: bool,
 ) -> list[Tensor]:
     """One input's values, source logits and destination logits.
 
@@ -171,12 +175,13 @@ def _project(
     if given[0] is None:
         return [repeat_rows(x, len(sending)) if sending else x, *_head_dots(x, ends)]
     features = totals.features(at)
-    if len(sending) == 1 and all([weight is given[0] for weight in given]):
+    if with_values and len(sending) == 1 and all([weight is given[0] for weight in given]):
         h = project(x, features, given[0], None, terms[0].transposed)
         return [h, *_head_dots(h, ends)]
     vectors = concatenate(ends[0] + ends[1])
     count, heads, channels = vectors.shape
-    widths = [len(sending) * heads * channels, len(sending) * heads, len(receiving) * heads]
+    valued = len(sending) if with_values else 0
+    widths = [valued * heads * channels, len(sending) * heads, len(receiving) * heads]
     weights = [weight if term.transposed else weight.t() for term, weight in zip(terms, given)]
     joined = concatenate(weights)
     by_head = joined.reshape(count * heads, channels, -1)
@@ -185,11 +190,11 @@ def _project(
         logits = project(x, features, folded, None, True).split_with_sizes(widths[1:], 1)
         matrix = concatenate(weights[: len(sending)]) if receiving else joined
         return [project(x, features, matrix, None, True), *logits]
-    matrix = concatenate([*weights[: len(sending)], folded])
+    matrix = concatenate([*weights[:valued], folded])
     return list(project(x, features, matrix, None, True).split_with_sizes(widths, 1))
 
 
-def _join(totals: Totals, jobs: list[Job]) -> AttentionBatch:
+def _join(totals: Totals, jobs: list[Job], with_values: bool) -> AttentionBatch:
     first = jobs[0].term
     _, heads, channels = first.att_src.shape
     src_keys = [totals.number(job.term.x_src) for job in jobs]
@@ -212,7 +217,7 @@ def _join(totals: Totals, jobs: list[Job]) -> AttentionBatch:
             for end in (sources, destinations)
         ]
         if at >= 0:
-            projected[at] = _project(totals, at, *ends)
+            projected[at] = _project(totals, at, ends[0], ends[1], with_values)
     joined = concatenate([projected[at][0].reshape(-1, heads, channels) for at in sources])
     src_logits = [projected[at][1].reshape(-1, heads) for at in sources]
     dst_logits = [
