@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from torch_geometric.typing import WITH_SEGMM
+from torch_geometric.typing import WITH_PYG_LIB, WITH_SEGMM
 
 from benchmarks import graphs, layers
 from benchmarks.steps import han_for_dgl, training_step
@@ -147,12 +147,13 @@ def _wide():
                 )
             )
     dense = partial(graphs.synthetic_schema, 3, 6, 10_000, 60_000, 256)
-    for name in ("han", "sage"):
-        cases.append(
-            _step(f"{name.upper()} step, dense features, 256", name, None, load=dense)._replace(
-                group="wide"
-            )
-        )
+    steps = [(name, "dense features, 256", dense) for name in ("han", "sage")]
+    if WITH_PYG_LIB:
+        batch = ("a new sampled batch", graphs.sampled_batch)
+        steps += [(name, *batch) for name in ("han", "gat", "sage")]
+    for name, title, load in steps:
+        step = _step(f"{name.upper()} step, {title}", name, None, load=load)
+        cases.append(step._replace(group="wide"))
     return cases
 
 

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 from torch_geometric import datasets
 from torch_geometric.data import HeteroData
+from torch_geometric.loader import NeighborLoader
 
 from pyg_hetero_ext.experiments import Task
 from pyg_hetero_ext.experiments.datasets import METAPATHS
@@ -131,3 +132,15 @@ def synthetic_schema(node_types, edge_types, nodes, edges, width):
     data["n0"].y = torch.randint(4, (nodes,), generator=generator)
     data["n0"].train_mask = torch.arange(nodes) % 2 == 0
     return Task("synthetic", data, "n0")
+
+
+def sampled_batch():
+    """Two hops of five neighbours a relation around 128 nodes; needs pyg-lib or torch_sparse."""
+    data = synthetic_schema(4, 10, 30_000, 200_000, 128).data
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # On several, pyg-lib's sampler does not repeat.
+    torch.manual_seed(0)
+    batch = next(iter(NeighborLoader(data, [5, 5], input_nodes="n0", batch_size=128)))
+    torch.set_num_threads(threads)
+    batch["n0"].train_mask = torch.arange(batch["n0"].num_nodes) < 128
+    return Task("batch", batch, "n0")

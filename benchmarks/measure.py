@@ -152,9 +152,13 @@ def measure(build, device, dtype, reference, seconds, weigh, captured):
         grad = None
         if not (trial.labels or trial.inference):
             grad = torch.randn_like(trial.forward().detach())
-        figures["ms"] = milliseconds(make_step(trial, grad, captured), device, seconds)
+        step = make_step(trial, grad, captured)
+        figures["ms"] = milliseconds(step, device, seconds)
+        if device.type == "cuda" and not captured:
+            with torch.autograd.set_multithreading_enabled(False):
+                figures["one_thread_ms"] = milliseconds(step, device, seconds)
         if weigh:
-            del trial
+            del trial, step
             figures["mb"] = peak_megabytes(make_step(build(device, dtype), grad), device)
     return figures, found
 

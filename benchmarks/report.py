@@ -13,9 +13,9 @@ def _best(row, key):
     return min(peers.items(), key=lambda item: item[1], default=None)
 
 
-def speedup(row):
-    ours, peer = row["figures"]["ours"], _best(row, "ms")
-    return peer[1] / ours["ms"] if peer and "ms" in ours else None
+def speedup(row, key="ms"):
+    ours, peer = row["figures"]["ours"], _best(row, key)
+    return peer[1] / ours[key] if peer and key in ours else None
 
 
 def _number(value):
@@ -31,6 +31,8 @@ def _cells(row):
     if speedup(row):
         cells["fastest peer, ms"] = f"{peer[0]} {_number(peer[1])}"
         cells["speed-up"] = f"{speedup(row):.1f}x"
+    if one_thread := speedup(row, "one_thread_ms"):
+        cells["on one thread"] = f"{one_thread:.1f}x"
     if row["target"]:
         cells["target"] = f"{row['target']}x"
     if row["floor_ms"] and "ms" in ours:
@@ -61,6 +63,9 @@ def tables(results):
         if ratios := list(filter(None, map(speedup, rows))):
             mean = statistics.geometric_mean(ratios)
             lines += ["", f"Geometric mean {mean:.1f}x, least {min(ratios):.2f}x."]
+        if ratios := list(filter(None, (speedup(row, "one_thread_ms") for row in rows))):
+            mean = statistics.geometric_mean(ratios)
+            lines[-1] += f" On one thread {mean:.1f}x and {min(ratios):.2f}x."
     return "\n".join(lines)
 
 

@@ -45,7 +45,13 @@ def training_step(contender, load, name, tuned, device, dtype):
             model(given)
         call = torch.compile(model)
     rows = data[task.target].train_mask.nonzero().view(-1)
-    return Trial(model, lambda: call(given), labels=(rows, data[task.target].y[rows]))
+
+    def forward():
+        if task.name == "batch":  # Each step of mini-batch training has new tensors.
+            given.edge_index_dict = {kind: index.clone() for kind, index in edges.items()}
+        return call(given)
+
+    return Trial(model, forward, labels=(rows, data[task.target].y[rows]))
 
 
 def han_for_dgl():

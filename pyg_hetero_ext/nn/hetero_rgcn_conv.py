@@ -143,13 +143,6 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
         norm = None if self.masks.is_active() else self.fused_norm(HeteroRGCNConv)
         jobs = self._jobs(edge_types, x_dict, edge_index_dict, edge_weight_dict or {}, norm)
         totals = Totals()
-        shares = self._node_shares(jobs) if self.norm == "node" and jobs else None
-        if norm is None:
-            add_linear(totals, jobs, lambda batch: self._propagate(batch, shares))
-        else:
-            add_linear(
-                totals, jobs if shares is None else [_scaled(job, shares[job.key]) for job in jobs]
-            )
         reached = {job.group for job in jobs}
         for kind in outputs:
             x, key = x_dict[kind], self._node_keys[kind]
@@ -165,6 +158,13 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
                     ),
                 )
             totals.add_self(kind, x, root, self.bias.get(key))
+        shares = self._node_shares(jobs) if self.norm == "node" and jobs else None
+        if norm is None:
+            add_linear(totals, jobs, lambda batch: self._propagate(batch, shares))
+        else:
+            add_linear(
+                totals, jobs if shares is None else [_scaled(job, shares[job.key]) for job in jobs]
+            )
         sums = totals.finish()
         return self.masks.tie({kind: sums[kind] for kind in outputs}, x_dict)
 

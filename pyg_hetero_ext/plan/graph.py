@@ -57,6 +57,8 @@ class Part(NamedTuple):
 class Graph:
     """Lives for one call, so that its backward pass uses the plan that was checked for it."""
 
+    _plans: dict[Callable[["Graph"], Any], Any]
+
     def __init__(
         self,
         options: Options,
@@ -68,7 +70,7 @@ class Graph:
         self.tensors = list(tensors)
         self.parts = list(parts)
         self.names = list(names)
-        self._plans: dict[Callable[[Graph], Any], Any] = {}
+        self._plans = {}
 
     def add(
         self,

@@ -17,12 +17,15 @@ from pyg_hetero_ext.nn.terms.totals import (
 )
 from pyg_hetero_ext.ops.project import project
 from pyg_hetero_ext.ops.relational import relational_product
+from pyg_hetero_ext.plan.adjacency import Adjacency
 from pyg_hetero_ext.plan.features import Features
 from pyg_hetero_ext.plan.graph import NORMS, Graph, Options, replaced
 from pyg_hetero_ext.tracing import worthwhile
 
 # The multiplications that take about as long as the host needs for one relational product.
 _CALL_ON_CPU, _CALL_ON_GPU = 2**22, 2**33
+# Those up to which a root gains more from sharing a call than its loops cost the plan.
+_LOOPS_ON_CPU, _LOOPS_ON_GPU = 2**21, 2**27
 
 
 class LinearTerm(NamedTuple):
@@ -95,6 +98,8 @@ def add_linear(
 
     for members in batches.values():
         sizes = {job.group: job.size[1] for job in members}
+        if product is None:
+            members = members + _roots_as_loops(totals, members)
         batch = _join(totals, members, sizes, fused=product is None)
         if product is None:
             first = members[0].term
@@ -144,6 +149,26 @@ def _even_out_widths(totals: Totals, jobs: list[Job]) -> list[Job]:
             job = replaced(job, term=replaced(job.term, x_src=x, weight=identities[width]))
         evened.append(job)
     return evened
+
+
+def _roots_as_loops(totals: Totals, jobs: list[Job]) -> list[Job]:
+    """Small root products join the batch, as relations of self-loops alone."""
+    first = jobs[0].term
+    if first.edge_weight is not None or totals.features(totals.number(first.x_src)) is not None:
+        return []
+    budget, loops = _LOOPS_ON_CPU if first.x_src.is_cpu else _LOOPS_ON_GPU, []
+    no_edges = Adjacency(torch.empty(2, 0, dtype=torch.long, device=first.x_src.device))
+    for job in {job.group: job for job in jobs}.values():
+        x, count = job.term.x_dst, job.size[1]
+        if (
+            worthwhile(count * first.weight.numel() <= budget)
+            and totals.features(totals.number(x)) is None
+        ):
+            root = totals.take_root(job.group, x, first)
+            if root is not None:
+                term = LinearTerm(x, x, no_edges, root, self_loops=True)
+                loops.append(Job(job.key, job.group, term, no_edges, (count, count), 0))
+    return loops
 
 
 def _starts(sizes: dict[Any, int]) -> tuple[dict[Any, int], int]:

@@ -75,14 +75,22 @@ def _sum(tensors: list[Tensor]) -> Tensor:
 
 
 class Totals:
+    inputs: list[Tensor]
+    _features: dict[int, Features | None]
+    _sums: dict[Hashable, Tensor]
+    _joined: dict[tuple[int, ...], Tensor]
+    _borrowed: dict[Hashable, bool]
+    _roots: dict[tuple[Hashable, int, bool], list[Tensor]]
+    _biases: dict[Hashable, list[Tensor]]
+
     def __init__(self) -> None:
-        self.inputs: list[Tensor] = []
-        self._features: dict[int, Features | None] = {}
-        self._sums: dict[Hashable, Tensor] = {}
-        self._joined: dict[tuple[int, ...], Tensor] = {}
-        self._borrowed: dict[Hashable, bool] = {}
-        self._roots: dict[tuple[Hashable, int, bool], list[Tensor]] = {}
-        self._biases: dict[Hashable, list[Tensor]] = {}
+        self.inputs = []
+        self._features = {}
+        self._sums = {}
+        self._joined = {}
+        self._borrowed = {}
+        self._roots = {}
+        self._biases = {}
 
     def number(self, x: Tensor) -> int:
         """The position of ``x`` among the distinct inputs."""
@@ -127,6 +135,13 @@ class Totals:
             self._roots.setdefault((group, self.number(x), transposed), []).append(root)
         if bias is not None:
             self._biases.setdefault(group, []).append(bias)
+
+    def take_root(self, group: Hashable, x: Tensor, term: Any) -> Tensor | None:
+        """Hands over the root that meets ``x``, if it is laid out as the term's weight is."""
+        key = (group, self.number(x), term.transposed)
+        if key not in self._roots or self._roots[key][0].shape != term.weight.shape:
+            return None
+        return _sum(self._roots.pop(key))
 
     def finish(self) -> dict[Any, Tensor]:
         sums = self._sums
