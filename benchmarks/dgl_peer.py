@@ -89,7 +89,7 @@ def main(file):
     torch.set_num_threads(threads)
     build = partial({"rgcn": rgcn, "han": han}[name], dgl, *arguments)
     reference = {name: tensor.numpy() for name, tensor in reference.items()}
-    setting = (torch.device("cpu"), torch.float32, reference, seconds, False, False)
+    setting = (torch.device("cpu"), torch.float32, reference, seconds, False)
     figures, _ = guarded(measure, build, *setting)
     torch.save(figures | {"versions": f"DGL {dgl.__version__} on torch {torch.__version__}"}, file)
 

@@ -121,25 +121,34 @@ def _resident(field):
     return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
 
 
-def peak_megabytes(step, device):
-    """Above what is allocated now, over two steps; the first builds the plan."""
+def weigh(build, device, dtype):
+    """The peak megabytes above the inputs, over two steps of which the first builds the plan.
+
+    On the CPU this needs a new process, or blocks that earlier work freed would blur the count.
+    """
+    if device.type == "cpu":
+        libc = ctypes.CDLL("libc.so.6")
+        libc.mallopt(-3, 2**16)  # M_MMAP_THRESHOLD: freed tensors go straight back to the system.
+    trial = build(device, dtype)
+    grad = torch.randn_like(trial.forward().detach())
+    make_step(trial, grad)()  # Loads the kernels.
+    trial = build(device, dtype)
+    step = make_step(trial, grad)
     gc.collect()
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
     else:
-        libc = ctypes.CDLL("libc.so.6")
-        libc.mallopt(-3, 2**16)  # M_MMAP_THRESHOLD: freed tensors go straight back to the system.
         libc.malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")
         before = _resident("VmRSS")
     step()
     step()
     peak = torch.cuda.max_memory_allocated() if device.type == "cuda" else _resident("VmHWM")
-    return (peak - before) / 1e6
+    return {"mb": (peak - before) / 1e6}, None
 
 
-def measure(build, device, dtype, reference, seconds, weigh, captured):
+def measure(build, device, dtype, reference, seconds, captured):
     """Returns the figures and the checked results. With ``seconds`` of zero it only checks."""
     trial = build(device, dtype)
     found = results_of(trial)
@@ -157,9 +166,6 @@ def measure(build, device, dtype, reference, seconds, weigh, captured):
         if device.type == "cuda" and not captured:
             with torch.autograd.set_multithreading_enabled(False):
                 figures["one_thread_ms"] = milliseconds(step, device, seconds)
-        if weigh:
-            del trial, step
-            figures["mb"] = peak_megabytes(make_step(build(device, dtype), grad), device)
     return figures, found
 
 

@@ -19,7 +19,7 @@ import torch
 
 from benchmarks import dgl_peer, graphs, report
 from benchmarks.cases import SUITES
-from benchmarks.measure import ceilings, guarded, measure
+from benchmarks.measure import ceilings, guarded, measure, weigh
 
 
 def _setup(device, threads):
@@ -38,9 +38,16 @@ def _contend(args, index, dtype, seconds, contender, reference):
     case = SUITES[args.suite]()[index]
     if contender == "DGL":
         return dgl_peer.contend(args.dgl, case.for_dgl(), reference, seconds)
+    return _try(args, measure, case, contender, dtype, reference, seconds, case.captured)
+
+
+def _weigh(args, index, dtype, contender):
+    return _try(args, weigh, SUITES[args.suite]()[index], contender, dtype)
+
+
+def _try(args, method, case, contender, *setting):
     torch._dynamo.reset()
-    setting = (torch.device(args.device), dtype, reference, seconds, case.weigh, case.captured)
-    outcome = guarded(measure, partial(case.build, contender), *setting)
+    outcome = guarded(method, partial(case.build, contender), torch.device(args.device), *setting)
     if args.device == "cuda":
         gc.collect(1)
         torch.cuda.empty_cache()
@@ -146,6 +153,8 @@ def main():
                 reference = references.get(case.title)  # ours, in float32
                 figures[name], found = workers.run(_contend, index, dtype, seconds, name, reference)
                 references[case.title] = reference or found
+                if case.weigh and "ms" in figures[name] and name != "DGL":
+                    figures[name] |= workers.run(_weigh, index, dtype, name)[0]
             row = {
                 "group": case.group,
                 "title": case.title,

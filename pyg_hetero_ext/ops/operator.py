@@ -20,6 +20,7 @@ from pyg_hetero_ext.plan.graph import Graph
 
 Operands = Sequence[Tensor | None]
 _SCHEMA = "(Tensor[] tensors, SymInt[] layout, str names, int[] flags, float[] scalars) -> Tensor[]"
+_DENSE, _SCANNED, _TICKETED = range(3)  # How the first operand is read.
 _HALF = {torch.float16, torch.bfloat16}
 
 
@@ -150,8 +151,8 @@ def pack(call: Call, operands: Operands) -> tuple[Any, ...]:
     """The arguments of the custom op."""
     present = [int(t is not None) for t in operands]
     ticket = None if call.features is None else ticket_for(call.features)
-    extras = [int(call.features is not None), int(ticket is not None)]
-    flags = [*extras, len(operands), *present, *call.flags]
+    reading = _DENSE if call.features is None else _SCANNED if ticket is None else _TICKETED
+    flags = [reading, len(operands), *present, *call.flags]
     tensors = [*call.graph.tensors, *[t for t in (ticket, *operands) if t is not None]]
     return (tensors, *call.graph.pack(), flags, [float(s) for s in call.scalars])
 
@@ -159,13 +160,14 @@ def pack(call: Call, operands: Operands) -> tuple[Any, ...]:
 def _unpack(
     tensors: Sequence[Tensor], layout: list[int], names: str, flags: list[int], scalars: list[float]
 ) -> tuple[Call, Operands]:
-    skips_zeros, has_ticket, count, *flags = flags
+    reading, count, *flags = flags
+    has_ticket = reading == _TICKETED
     first = len(tensors) - sum(flags[:count])
     given = iter(tensors[first:])
     operands = [next(given) if present else None for present in flags[:count]]
     graph = Graph.unpack(tensors[: first - has_ticket], layout, names)
     ticket = tensors[first - 1] if has_ticket else None
-    features = Features(tensors[first], ticket) if skips_zeros else None
+    features = None if reading == _DENSE else Features(tensors[first], ticket)
     return Call(graph, tuple(flags[count:]), tuple(scalars), features, traced=True), operands
 
 

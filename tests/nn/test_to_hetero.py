@@ -503,7 +503,9 @@ def test_a_rule_with_the_wrong_edge_weights_is_refused(norm, shape, loops):
     [{}, {"heads": 3}, {"residual": True, "concat": False}, {"edge_dim": 2}],
     ids=str,
 )
-def test_attention_on_many_nodes_with_few_edges(device, aggr, options):
+def test_attention_on_many_nodes_with_few_edges(device, aggr, options, monkeypatch):
+    if aggr == "cat":
+        monkeypatch.setattr("pyg_hetero_ext.nn.terms.weighted._MANY", 2)
     sizes, kinds = {"a": 9000, "b": 5000}, [("a", "x", "b"), ("b", "y", "a"), ("a", "z", "a")]
     x = {kind: torch.randn(count, 9) for kind, count in sizes.items()}
     edges = {kind: random_edges(sizes[kind[0]], 300, 2000) for kind in kinds}

@@ -11,17 +11,3 @@ from pyg_hetero_ext.kernels.numba_kernels.sparse import sddmm, spmm
 NAME = "numba"
 SUPPORTS_HALF = False
 LONGEST_SOFTMAX = 1024
-
-__all__ = [
-    "attention_backward",
-    "attention_forward",
-    "basis_products",
-    "compress",
-    "group_pairs",
-    "sddmm",
-    "segment_products",
-    "select_rows",
-    "sort_entries",
-    "spmm",
-    "transpose",
-]

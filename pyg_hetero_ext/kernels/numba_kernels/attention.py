@@ -12,6 +12,7 @@ from torch import Tensor
 
 from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.kernels.dense import empty
+from pyg_hetero_ext.kernels.numba_kernels.exponential import exp
 from pyg_hetero_ext.kernels.numba_kernels.launch import (
     Floats,
     Ints,
@@ -23,7 +24,6 @@ from pyg_hetero_ext.kernels.numba_kernels.launch import (
 )
 from pyg_hetero_ext.kernels.numba_kernels.simd import (
     REGISTER_BYTES,
-    exp,
     full,
     given,
     helper,

@@ -5,7 +5,6 @@ a sum of rows or a small matmul fast. LLVM maps it to the instructions of the pr
 A ``Span`` says how many of a vector's lanes lie inside a row; the others are never touched.
 """
 
-import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -18,7 +17,6 @@ from numba.extending import (
     intrinsic,
     lower_builtin,
     models,
-    overload,
     register_model,
     type_callable,
 )
@@ -31,10 +29,10 @@ REGISTER_BYTES = 64 if _HAS_AVX512 else 32 if "+avx" in _FEATURES else 16
 _WIDEST = 4 if _HAS_AVX512 or not _TRIPLE.startswith("x86") else 2
 _INT32 = ir.IntType(32)
 
-_OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-helper: Any = njit(forceinline=True, **_OPTIONS)
+OPTIONS = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
+helper: Any = njit(forceinline=True, **OPTIONS)
 # For a large function with several callers, which inlining would compile once for each.
-routine: Any = njit(**_OPTIONS)
+routine: Any = njit(**OPTIONS)
 
 
 class Pointer(types.CPointer):
@@ -66,7 +64,7 @@ _represent(Vector, lambda dmm, t: ir.VectorType(dmm.lookup(t.dtype).get_value_ty
 _represent(Span, lambda *_: ir.IntType(64))
 
 
-def _splat(builder: Any, scalar: Any, lanes: int) -> Any:
+def splat(builder: Any, scalar: Any, lanes: int) -> Any:
     first = builder.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, _INT32(0))
     return builder.shuffle_vector(first, first, ir.VectorType(_INT32, lanes)(None))
 
@@ -74,16 +72,16 @@ def _splat(builder: Any, scalar: Any, lanes: int) -> Any:
 def _as_vector(context: Any, builder: Any, value: Any, kind: Any, vector: Vector) -> Any:
     if isinstance(kind, Vector):
         return value
-    return _splat(builder, context.cast(builder, value, kind, vector.dtype), vector.lanes)
+    return splat(builder, context.cast(builder, value, kind, vector.dtype), vector.lanes)
 
 
-def _llvm(builder: Any, name: str, result: ir.Type, *arguments: Any, **options: Any) -> Any:
+def call_llvm(builder: Any, name: str, result: ir.Type, *arguments: Any, **options: Any) -> Any:
     signature = ir.FunctionType(result, [argument.type for argument in arguments])
     function = cgutils.get_or_insert_function(builder.module, signature, f"llvm.{name}")
     return builder.call(function, arguments, **options)
 
 
-def _suffix(vector: ir.VectorType) -> str:
+def suffix(vector: ir.VectorType) -> str:
     return f"v{vector.count}{vector.element.intrinsic_name}"
 
 
@@ -136,7 +134,7 @@ def given(_: Any, pointer: Any) -> Any:
 def prefetch(_: Any, pointer: Any) -> Any:
     def lower(_: Any, builder: Any, __: Any, values: Any) -> None:
         address = builder.bitcast(values[0], cgutils.voidptr_t)
-        _llvm(builder, "prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(3), _INT32(1))
+        call_llvm(builder, "prefetch.p0", ir.VoidType(), address, _INT32(0), _INT32(3), _INT32(1))
 
     return types.none(pointer), lower
 
@@ -190,7 +188,7 @@ def _access(builder: Any, count: Any, size: int, whole: Any, masked: Any) -> Non
     is_whole = builder.icmp_signed(">=", count, count.type(size))
     used = builder.trunc(builder.select(is_whole, count.type(size), count), _INT32)
     numbers = ir.VectorType(_INT32, size)([_INT32(lane) for lane in range(size)])
-    mask = builder.icmp_signed("<", numbers, _splat(builder, used, size))
+    mask = builder.icmp_signed("<", numbers, splat(builder, used, size))
     with builder.if_else(is_whole, likely=True) as (then, otherwise):
         with then:
             whole()
@@ -206,14 +204,14 @@ def load(_: Any, pointer: Any, span: Any) -> Any:
     def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
         kind = context.get_value_type(vector)
         address = builder.bitcast(values[0], kind.as_pointer())
-        result, name = cgutils.alloca_once(builder, kind), f"masked.load.{_suffix(kind)}.p0"
+        result, name = cgutils.alloca_once(builder, kind), f"masked.load.{suffix(kind)}.p0"
         _access(
             builder,
             values[1],
             vector.lanes,
             lambda: builder.store(builder.load(address, align=1), result),
             lambda mask: builder.store(
-                _llvm(builder, name, kind, address, _INT32(1), mask, kind(None)), result
+                call_llvm(builder, name, kind, address, _INT32(1), mask, kind(None)), result
             ),
         )
         return builder.load(result)
@@ -226,13 +224,13 @@ def store(_: Any, pointer: Any, vector: Any, span: Any) -> Any:
     def lower(_: Any, builder: Any, __: Any, values: Any) -> None:
         value = values[1]
         address = builder.bitcast(values[0], value.type.as_pointer())
-        name = f"masked.store.{_suffix(value.type)}.p0"
+        name = f"masked.store.{suffix(value.type)}.p0"
         _access(
             builder,
             values[2],
             vector.lanes,
             lambda: builder.store(value, address, align=1),
-            lambda mask: _llvm(builder, name, ir.VoidType(), value, address, _INT32(1), mask),
+            lambda mask: call_llvm(builder, name, ir.VoidType(), value, address, _INT32(1), mask),
         )
 
     return types.none(pointer, vector, span), lower
@@ -263,8 +261,8 @@ def if_less(_: Any, a: Any, b: Any, then: Any, otherwise: Any) -> Any:
 def sum_lanes(_: Any, vector: Any) -> Any:
     def lower(_: Any, builder: Any, __: Any, values: Any) -> Any:
         kind = values[0].type
-        name, start = f"vector.reduce.fadd.{_suffix(kind)}", kind.element(-0.0)
-        return _llvm(builder, name, kind.element, start, values[0], fastmath=("reassoc",))
+        name, start = f"vector.reduce.fadd.{suffix(kind)}", kind.element(-0.0)
+        return call_llvm(builder, name, kind.element, start, values[0], fastmath=("reassoc",))
 
     return vector.dtype(vector), lower
 
@@ -283,49 +281,3 @@ def nonzero_lanes(_: Any, vector: Any) -> Any:
 @intrinsic
 def lowest_bit(_: Any, bits: Any) -> Any:
     return bits(bits), lambda _, builder, __, values: builder.cttz(values[0], cgutils.true_bit)
-
-
-@intrinsic
-def _power_of_two(_: Any, vector: Any) -> Any:
-    """``2 ** vector``, for whole numbers that are valid exponents."""
-    fraction_bits, bias = (23, 127) if vector.dtype == types.float32 else (52, 1023)
-
-    def lower(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        kind, integer = values[0].type, ir.IntType(vector.dtype.bitwidth)
-        # This sum has no bits left for a fraction, so its last ones are the biased exponent.
-        shift = _splat(builder, kind.element(2.0**fraction_bits + bias), vector.lanes)
-        bits = builder.bitcast(builder.fadd(values[0], shift), ir.VectorType(integer, vector.lanes))
-        exponent = builder.shl(bits, _splat(builder, integer(fraction_bits), vector.lanes))
-        return builder.bitcast(exponent, kind)
-
-    return vector(vector), lower
-
-
-@intrinsic
-def _rounded(_: Any, vector: Any) -> Any:
-    def lower(_: Any, builder: Any, __: Any, values: Any) -> Any:
-        return _llvm(builder, f"rint.{_suffix(values[0].type)}", values[0].type, values[0])
-
-    return vector(vector), lower
-
-
-def exp(x: Any) -> Any:
-    """``e ** x`` for a vector of numbers up to zero. Subnormal results become zero."""
-
-
-@overload(exp, jit_options={"forceinline": True, **_OPTIONS})
-def _exp(x: Any) -> Any:
-    degree, least = (7, -87.0) if x.dtype == types.float32 else (13, -708.0)
-    series = tuple(1 / math.factorial(power) for power in range(degree, -1, -1))
-    # ln 2 in two parts; multiples of the first are exact.
-    coarse, fine = 0.693359375, -2.12194440054690583e-4
-
-    def compute(x: Any) -> Any:
-        doublings = _rounded(x * (1 / math.log(2)))
-        rest = x + doublings * -coarse + doublings * -fine
-        total = rest * series[0] + series[1]
-        for power in range(2, degree + 1):
-            total = total * rest + series[power]
-        return if_less(x, least, 0, total * _power_of_two(doublings))
-
-    return compute

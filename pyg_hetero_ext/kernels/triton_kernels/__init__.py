@@ -14,17 +14,3 @@ SUPPORTS_HALF = True
 LONGEST_SOFTMAX = 4096
 
 basis_products = partial(sparse_basis_products, spmm, sddmm)
-
-__all__ = [
-    "attention_backward",
-    "attention_forward",
-    "basis_products",
-    "compress",
-    "group_pairs",
-    "sddmm",
-    "segment_products",
-    "select_rows",
-    "sort_entries",
-    "spmm",
-    "transpose",
-]

@@ -11,6 +11,10 @@ from pyg_hetero_ext.ops.attention import attention_weights
 from pyg_hetero_ext.plan.graph import replaced
 from pyg_hetero_ext.tracing import worthwhile
 
+# Destination types then go apart, so that autograd can skip those that the loss ignores. For fewer
+# relations that saves less than it costs to read the inputs again.
+_MANY = 32
+
 
 def weigh_sparse_relations(totals: Totals, jobs: list[Job]) -> tuple[list[Job], list[Job]]:
     """Linear jobs for the attention jobs that gain from it; and the other attention jobs."""
@@ -18,8 +22,13 @@ def weigh_sparse_relations(totals: Totals, jobs: list[Job]) -> tuple[list[Job], 
     chosen = [job for job, gain in zip(jobs, gains, strict=True) if gain]
     if not worthwhile(sum([job.size[0] for job in chosen]) >= ALONE_FROM):
         return [], jobs
-    linear = []
-    for batch in attention_batches(totals, chosen, together=True, with_values=False):
+    by_destination: dict[str | None, list[Job]] = {}
+    for job in chosen:
+        by_destination.setdefault(job.key[2] if len(chosen) >= _MANY else None, []).append(job)
+    linear, batches = [], []
+    for members in by_destination.values():
+        batches += attention_batches(totals, members, together=True, with_values=False)
+    for batch in batches:
         # In float64, since a hub's weights are summed one by one.
         logits = replaced(batch.logits, src=batch.logits.src.double())
         alpha = attention_weights(batch.graph, logits).view(-1).to(batch.logits.src.dtype)
@@ -37,5 +46,5 @@ def _gains(totals: Totals, job: Job) -> bool:
     plain = not term.self_loops and term.weight_src is not None and term.x_dst is not None
     if not (plain and term.x_src.is_cpu and term.att_src.size(1) == 1):
         return False
-    few = worthwhile(job.num_edges < job.size[0])
+    few = worthwhile(job.num_edges <= job.size[0])
     return few and totals.features(totals.number(term.x_src)) is None
