@@ -66,7 +66,7 @@ def _describe(args, chosen):
         name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
         name += f", {args.threads} threads"
     installed = {d.name.lower().replace("-", "_"): d.version for d in metadata.distributions()}
-    packages = ("torch", "torch_geometric", "pyg_lib", "torch_scatter", "triton")
+    packages = ("torch", "torch_geometric", "pyg_lib", "torch_scatter", "numba", "triton")
     versions = ", ".join(f"{p} {installed[p]}" for p in packages if p in installed)
     limits = {dtype: ceilings(torch.device(args.device), dtype) for dtype in args.dtypes}
     rates = "; ".join(
