@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from pyg_hetero_ext.kernels import numba_kernels, torch_kernels
 from pyg_hetero_ext.kernels.csr import Csr
-from pyg_hetero_ext.kernels.numba_kernels import launch
+from pyg_hetero_ext.kernels.numba_kernels import threads
 from pyg_hetero_ext.nn import GATConv, RGCNConv
 from pyg_hetero_ext.ops import segment_matmul
 from tests.helpers import assert_close, leaves, random_edges, typed_edges, with_grads
@@ -25,7 +25,7 @@ DTYPES = st.sampled_from([torch.float32, torch.float64])
 @pytest.fixture
 def threaded(monkeypatch):
     """Three threads, and tasks so small that every kernel has several."""
-    monkeypatch.setattr(launch, "_TASK_WORK", 16)
+    monkeypatch.setattr(threads, "_TASK_WORK", 16)
     monkeypatch.setattr(numba_kernels.matmul, "_SHORT_TILE", 7)
     before = torch.get_num_threads()
     torch.set_num_threads(3)
@@ -89,7 +89,7 @@ def test_bits_do_not_depend_on_the_schedule_or_on_openmp(threaded, monkeypatch):
     first = step()
     with ThreadPoolExecutor(3, initializer=torch.set_num_threads, initargs=(3,)) as pool:
         others = list(pool.map(step, range(6)))
-    monkeypatch.setattr(launch, "_openmp", lambda: None)
+    monkeypatch.setattr(threads, "_openmp", lambda: None)
     for other in [*others, step()]:
         assert all(map(torch.equal, first, other))
 

@@ -19,7 +19,6 @@ from pyg_hetero_ext.kernels.numba_kernels.launch import (
     Kernel,
     Real,
     check_shape,
-    count_tasks,
     real,
 )
 from pyg_hetero_ext.kernels.numba_kernels.simd import (
@@ -36,6 +35,7 @@ from pyg_hetero_ext.kernels.numba_kernels.simd import (
     sum_lanes,
 )
 from pyg_hetero_ext.kernels.numba_kernels.sparse import fetch_row, first_row, row_work
+from pyg_hetero_ext.kernels.numba_kernels.threads import count_tasks
 from pyg_hetero_ext.kernels.softmax import (
     MIX_FIRST,
     MIX_SECOND,
@@ -43,6 +43,16 @@ from pyg_hetero_ext.kernels.softmax import (
     Logits,
     Softmax,
 )
+
+
+@helper
+def _logit(
+    raw: Any, of_edge: Floats, edge: Ints, num_heads: int, head: int, heads: Any, slope: float
+) -> Any:
+    """From its two ends' terms, an edge's logit after and before the leaky ReLU."""
+    if given(of_edge):
+        raw = raw + load(of_edge + (edge[0] * num_heads + head), heads)
+    return if_less(raw, 0, raw * slope, raw), raw
 
 
 @helper
@@ -112,10 +122,8 @@ def _forward(
             own, largest = load(of_dst + cell, heads), full(-math.inf, heads)
             for at in range(count):
                 fetch_row(values + col[first + at] * width, width)
-                raw = own + load(of_src + (col[first + at] * num_heads + head), heads)
-                if given(of_edge):
-                    raw = raw + load(of_edge + (edge[first + at] * num_heads + head), heads)
-                logit = if_less(raw, 0, raw * slope, raw)
+                ends = own + load(of_src + (col[first + at] * num_heads + head), heads)
+                logit = _logit(ends, of_edge, edge + (first + at), num_heads, head, heads, slope)[0]
                 store(weights + at * unit, logit, everything)
                 largest = if_less(largest, logit, logit, largest)
             mass = full(0, heads)
@@ -160,10 +168,8 @@ def _backward(
             for at in range(count):
                 fetch_row(grad + col[first + at] * width, width)
                 far = col[first + at] * num_heads + head
-                raw = load(of_dst + far, heads) + own
-                if given(of_edge):
-                    raw = raw + load(of_edge + (edge[first + at] * num_heads + head), heads)
-                logit = if_less(raw, 0, raw * slope, raw)
+                ends, number = load(of_dst + far, heads) + own, edge + (first + at)
+                logit, raw = _logit(ends, of_edge, number, num_heads, head, heads, slope)
                 alpha = exp(logit - load(peak + far, heads)) / load(total + far, heads)
                 weight = alpha * rescale
                 if given(keys):
@@ -180,9 +186,8 @@ def _backward(
             for at in range(count):
                 here = at * unit
                 to_logit = load(dots + here, everything) * load(kept + here, everything)
-                to_raw = (to_logit - load(offsets + here, everything)) * load(
-                    slopes + here, everything
-                )
+                to_logit = to_logit - load(offsets + here, everything)
+                to_raw = to_logit * load(slopes + here, everything)
                 change, far_sum = change + to_raw, own_to_dst + (col[first + at] * num_heads + head)
                 store(far_sum, load(far_sum, heads) + to_raw, heads)
                 if given(to_edge):

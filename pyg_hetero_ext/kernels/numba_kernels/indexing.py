@@ -7,9 +7,10 @@ from numba import int64
 from torch import Tensor
 
 from pyg_hetero_ext.kernels.csr import Csr, Grouping
-from pyg_hetero_ext.kernels.numba_kernels.launch import Floats, Ints, Kernel, count_tasks
+from pyg_hetero_ext.kernels.numba_kernels.launch import Floats, Ints, Kernel
 from pyg_hetero_ext.kernels.numba_kernels.simd import given, helper
 from pyg_hetero_ext.kernels.numba_kernels.sparse import first_row
+from pyg_hetero_ext.kernels.numba_kernels.threads import count_tasks
 
 
 @helper

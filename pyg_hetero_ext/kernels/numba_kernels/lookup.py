@@ -14,7 +14,6 @@ from pyg_hetero_ext.kernels.numba_kernels.launch import (
     Ints,
     Kernel,
     check_shape,
-    count_tasks,
 )
 from pyg_hetero_ext.kernels.numba_kernels.simd import (
     full,
@@ -27,6 +26,7 @@ from pyg_hetero_ext.kernels.numba_kernels.simd import (
     sum_lanes,
 )
 from pyg_hetero_ext.kernels.numba_kernels.sparse import first_row, row_work
+from pyg_hetero_ext.kernels.numba_kernels.threads import count_tasks
 
 _AHEAD = 64  # Cells; each basis is a stream of its own, too many for the processor to follow.
 

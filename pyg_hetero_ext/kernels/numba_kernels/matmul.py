@@ -14,7 +14,6 @@ from pyg_hetero_ext.kernels.numba_kernels.launch import (
     Ints,
     Kernel,
     check_shape,
-    count_threads,
 )
 from pyg_hetero_ext.kernels.numba_kernels.layout import transpose_rows
 from pyg_hetero_ext.kernels.numba_kernels.simd import (
@@ -28,6 +27,7 @@ from pyg_hetero_ext.kernels.numba_kernels.simd import (
     store,
 )
 from pyg_hetero_ext.kernels.numba_kernels.sparse import sum_rows
+from pyg_hetero_ext.kernels.numba_kernels.threads import count_threads
 from pyg_hetero_ext.kernels.segments import Rows, Segments
 from pyg_hetero_ext.kernels.tiles import outer_tiles
 

@@ -4,8 +4,9 @@ import torch
 from torch import Tensor
 
 from pyg_hetero_ext.kernels.csr import INDEX_LIMIT, Csr, offsets
-from pyg_hetero_ext.kernels.numba_kernels.launch import Floats, Ints, Kernel, count_tasks
+from pyg_hetero_ext.kernels.numba_kernels.launch import Floats, Ints, Kernel
 from pyg_hetero_ext.kernels.numba_kernels.simd import lanes, load, lowest_bit, nonzero_lanes, span
+from pyg_hetero_ext.kernels.numba_kernels.threads import count_tasks
 
 _BITS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
 _UNEVENNESS = 4  # How much denser than the whole matrix a task's rows may be.

@@ -12,7 +12,6 @@ from pyg_hetero_ext.kernels.numba_kernels.launch import (
     Ints,
     Kernel,
     check_shape,
-    count_tasks,
 )
 from pyg_hetero_ext.kernels.numba_kernels.simd import (
     full,
@@ -28,6 +27,7 @@ from pyg_hetero_ext.kernels.numba_kernels.simd import (
     store,
     sum_lanes,
 )
+from pyg_hetero_ext.kernels.numba_kernels.threads import count_tasks
 
 # Up to this many float32 terms, a running sum stays within 1e-5 even if all terms are equal.
 _LONGEST_SUM = 256

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pyg_hetero_ext.checks import check_shape
+from pyg_hetero_ext.nn.support.schema import no_edges
 from pyg_hetero_ext.nn.terms.totals import (
     Job,
     Totals,
@@ -157,7 +158,7 @@ def _roots_as_loops(totals: Totals, jobs: list[Job]) -> list[Job]:
     if first.edge_weight is not None or totals.features(totals.number(first.x_src)) is not None:
         return []
     budget, loops = _LOOPS_ON_CPU if first.x_src.is_cpu else _LOOPS_ON_GPU, []
-    no_edges = Adjacency(torch.empty(2, 0, dtype=torch.long, device=first.x_src.device))
+    empty = Adjacency(no_edges(first.x_src.device))
     for job in {job.group: job for job in jobs}.values():
         x, count = job.term.x_dst, job.size[1]
         if (
@@ -166,8 +167,8 @@ def _roots_as_loops(totals: Totals, jobs: list[Job]) -> list[Job]:
         ):
             root = totals.take_root(job.group, x, first)
             if root is not None:
-                term = LinearTerm(x, x, no_edges, root, self_loops=True)
-                loops.append(Job(job.key, job.group, term, no_edges, (count, count), 0))
+                term = LinearTerm(x, x, empty, root, self_loops=True)
+                loops.append(Job(job.key, job.group, term, empty, (count, count), 0))
     return loops
 
 
