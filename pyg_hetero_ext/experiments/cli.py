@@ -117,8 +117,6 @@ def _run(args: argparse.Namespace) -> None:
         )
         for seed in range(args.seed, args.seed + args.runs)
     ]
-    if world > 1:
-        dist.barrier()  # Gloo can hang on shutdown while it still holds the last sums.
     if rank > 0:
         return
     summary = {"dataset": args.dataset, "model": args.model, **_summary(results)}
@@ -143,6 +141,12 @@ def main(argv: list[str] | None = None) -> None:
         sys.exit(f"error: {error}; it comes with the package's '{extra}' extra")
     except (ValueError, OSError, ImportError, MemoryError) as error:
         sys.exit(f"error: {error}")
+    else:
+        if dist.is_initialized():
+            # Held until the group is gone. If Gloo's thread were the one to free it, and the last
+            # sums with it, that thread would need the GIL while this one holds it and waits.
+            barrier: Any = dist.barrier(async_op=True)
+            barrier.wait()
     finally:
         if dist.is_initialized():
             dist.destroy_process_group()
