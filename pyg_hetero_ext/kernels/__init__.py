@@ -2,14 +2,14 @@
 
 Numba serves the CPU, Triton serves CUDA, and plain torch the rest. All export the same names:
 
-- ``spmm(matrix, x, weight)``: a sparse matrix times a dense one;
-- ``sddmm(matrix, a, b)``: ``a[row] . b[col]`` for each entry;
-- ``segment_products(segments, left, weight, right, wanted)``: per-relation matmuls;
-- ``basis_products(lookup, table, comp, grad, wanted)``: their like for nodes without features;
-- ``attention_forward`` and ``attention_backward``, for rows of up to ``LONGEST_SOFTMAX`` edges;
-- ``sort_entries``, ``select_rows`` and ``group_pairs``, which build plans;
-- ``transpose`` and ``compress``, which copy a dense matrix into another layout;
-- ``NAME`` and ``SUPPORTS_HALF``.
+- ``sort_edges``, which makes the fields of a ``Topology``;
+- ``linear_forward`` and ``linear_backward``, which run the jobs of ``jobs.py``;
+- ``attention_forward`` and ``attention_backward``, for rows of up to ``longest_softmax`` edges;
+- ``basis_products``: the slots of nodes without features, from a mix of bases;
+- ``spmm(matrix, x, weight)``, a sparse matrix times a dense one, and ``sddmm(matrix, a, b)``;
+- ``NAME``, ``POLICY`` and ``SUPPORTS_HALF``.
+
+The torch kernels document the arguments.
 """
 
 import functools

@@ -7,7 +7,6 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from pyg_hetero_ext import kernels
 from pyg_hetero_ext.kernels.memo import memoised
 
 INDEX_LIMIT = 2**31 - 1
@@ -20,8 +19,8 @@ def offsets(lengths: Tensor) -> Tensor:
     return ptr
 
 
-def count_up(start: int, stop: int, like: Tensor) -> Tensor:
-    return torch.arange(start, stop, dtype=torch.int32, device=like.device)
+def count_up(start: int, stop: int, like: Tensor, step: int = 1) -> Tensor:
+    return torch.arange(start, stop, step, dtype=torch.int32, device=like.device)
 
 
 def take(values: Tensor | None, index: Tensor) -> Tensor | None:
@@ -61,7 +60,9 @@ class Csr:
         edge: Tensor | None = None,
     ) -> "Csr":
         """From int32 lists. Entries keep their order within a row, and so do the terms of sums."""
-        return kernels.backend(row.device).sort_entries(row, col, shape, value, edge)
+        row, order = torch.sort(row, stable=True)
+        ptr = torch.searchsorted(row, count_up(0, shape[0] + 1, row), out_int32=True)
+        return Csr(ptr, col.index_select(0, order), shape[1], take(value, order), take(edge, order))
 
     def lengths(self) -> Tensor:
         return self.ptr.diff()
@@ -72,6 +73,7 @@ class Csr:
 
     @cached_property
     def longest(self) -> int:
+        """No row is longer. Whoever knows such a bound sets it, which spares a wait."""
         return int(self.lengths().max()) if self.num_entries else 0
 
     @cached_property
@@ -79,13 +81,16 @@ class Csr:
         shape = (self.num_cols, self.num_rows)
         return Csr.from_entries(self.col, self.rows(), shape, self.value, self.edge)
 
-    def select(self, rows: Tensor, lengths: Tensor | None = None) -> "Csr":
-        """The given rows, cut to ``lengths`` entries if that is given."""
-        if lengths is None:
-            lengths = self.lengths().index_select(0, rows)
+    def select(self, rows: Tensor) -> "Csr":
+        """The given rows."""
+        lengths = self.lengths().index_select(0, rows)
         total = int(lengths.sum())
         _check_entries(total)
-        return kernels.backend(rows.device).select_rows(self, rows, offsets(lengths), total)
+        ptr = offsets(lengths)
+        shift = self.ptr.index_select(0, rows) - ptr[:-1]
+        entry = shift.repeat_interleave(lengths, output_size=total) + count_up(0, total, ptr)
+        col = self.col.index_select(0, entry)
+        return Csr(ptr, col, self.num_cols, take(self.value, entry), take(self.edge, entry))
 
     @memoised
     def slice(self, start: int, stop: int) -> "Csr":
@@ -97,14 +102,14 @@ class Csr:
 
     @memoised
     def pieces(self, limit: int) -> "Pieces":
-        """Cut rows to at most ``limit`` entries: long sums lose digits and stall a thread."""
-        counts = ((self.lengths() + (limit - 1)) // limit).clamp_(min=1)
-        first = offsets(counts)
-        owner = torch.repeat_interleave(counts)
-        piece = count_up(0, owner.numel(), owner)
-        rank = piece - first.index_select(0, owner)
-        ptr = torch.cat([self.ptr.index_select(0, owner) + rank * limit, self.ptr[-1:]])
-        return Pieces(replace(self, ptr=ptr), owner, Csr(first, piece, owner.numel()))
+        """Cuts the rows at every multiple of ``limit`` entries, which needs no wait for a device."""
+        cuts = count_up(0, self.num_entries, self.ptr, limit)[1:]
+        ptr = torch.cat([self.ptr, cuts]).sort().values
+        count = ptr.numel() - 1
+        first = ((self.ptr - 1) // limit).clamp_(min=0) + count_up(0, self.num_rows + 1, ptr)
+        matrix, merge = replace(self, ptr=ptr), Csr(first, count_up(0, count, ptr), count)
+        matrix.longest, merge.longest = limit, self.longest // limit + 2
+        return Pieces(matrix, merge.rows(), merge)
 
 
 class Pieces(NamedTuple):
@@ -113,12 +118,3 @@ class Pieces(NamedTuple):
     matrix: Csr
     owner: Tensor
     merge: Csr
-
-
-class Grouping(NamedTuple):
-    """The distinct (relation, node) pairs of a list, sorted; ``members`` holds their positions."""
-
-    members: Csr
-    relation: Tensor
-    node: Tensor
-    per_relation: Tensor

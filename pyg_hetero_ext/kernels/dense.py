@@ -1,38 +1,42 @@
 """Dense products and buffers, which are plain torch on every back end."""
 
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from pyg_hetero_ext.tracing import worthwhile
+from pyg_hetero_ext import policy
 
-_HUGE_PAGES_FROM = 2**23
-_OWN_PRODUCT_FROM = 2**22  # Multiplications; fewer do not repay the longer way to the kernel.
-_HAS_AVX = "AVX" in torch.backends.cpu.get_cpu_capability()
-_HAS_ONEDNN = torch.backends.mkldnn.is_available()
+_HAS_ONEDNN = torch.backends.mkldnn.is_available() and (
+    "AVX" in torch.backends.cpu.get_cpu_capability()
+)
+
+
+def sum_dtype(dtype: torch.dtype) -> torch.dtype:
+    """Coefficients, logits and running sums never go below float32."""
+    return torch.float64 if dtype is torch.float64 else torch.float32
 
 
 def empty(like: Tensor, *shape: int) -> Tensor:
     size = like.itemsize * math.prod(shape)
-    if size < _HUGE_PAGES_FROM or not like.is_cpu:
+    if size < policy.NUMBA.huge_pages_from or not like.is_cpu:
         return like.new_empty(shape)
     # NumPy asks for huge pages, which makes first touching the memory far cheaper.
     storage = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
     return like.new_empty(0).set_(storage).resize_(shape)
 
 
-def beats_blas(rows: int, weight: Tensor) -> bool:
-    """Whether to leave ``torch.mm``, whose MKL runs at half the rate on AMD's processors."""
-    suitable = _HAS_AVX and weight.is_cpu and weight.dtype == torch.float32
-    # A narrow product costs as much as one that fills a vector.
-    cells = max(weight.size(0), 16) * max(weight.size(1), 16)
-    return suitable and worthwhile(rows * cells >= _OWN_PRODUCT_FROM)
+def upload(numbers: Sequence[Any] | np.ndarray, device: torch.device) -> Tensor:
+    """An int32 table on ``device``. From pinned memory, the copy does not wait for a GPU."""
+    table = torch.from_numpy(np.array(numbers, dtype=np.int32))
+    return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table.to(device)
 
 
-def matmul(a: Tensor, b: Tensor, out: Tensor) -> None:
-    if beats_blas(a.size(0), b) and _HAS_ONEDNN and torch.backends.mkldnn.enabled:
-        out.copy_(torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], ""))
-    else:
-        torch.mm(a, b, out=out)
+def matmul(a: Tensor, b: Tensor) -> Tensor:
+    suitable = _HAS_ONEDNN and b.is_cpu and b.dtype is torch.float32
+    if suitable and a.size(0) * b.numel() >= policy.NUMBA.onednn_from:
+        return torch.ops.mkldnn._linear_pointwise(a, b.t(), None, "none", [], "")
+    return torch.mm(a, b)

@@ -12,10 +12,10 @@ def memoised(function: Callable[..., Result]) -> Callable[..., Result]:
 
     @functools.wraps(function)
     def lookup(owner: Any, *args: Hashable) -> Result:
-        memo = owner.__dict__.setdefault("_memo", {})
-        key = (function, args)
-        if key not in memo:
-            memo[key] = function(owner, *args)
-        return memo[key]
+        memo, key = owner.__dict__.setdefault("_memo", {}), (function, args)
+        found = memo.get(key, memo)
+        if found is memo:
+            found = memo[key] = function(owner, *args)
+        return found
 
     return lookup

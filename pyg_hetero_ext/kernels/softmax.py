@@ -12,6 +12,7 @@ class Logits(NamedTuple):
     """``leaky_relu(src[j] + dst[i] + edge[e], slope)`` per edge and head.
 
     ``keys`` holds ``heads + 1`` random int32 that decide the dropout mask, or is ``None``.
+    ``num_edges`` bounds the edge numbers; a matrix may hold only some of those edges.
     """
 
     src: Tensor
@@ -20,6 +21,7 @@ class Logits(NamedTuple):
     slope: float
     keys: Tensor | None
     dropout: float
+    num_edges: int
 
     def threshold(self) -> int:
         """An edge is kept if its hash, a uniform int32, is at least this."""

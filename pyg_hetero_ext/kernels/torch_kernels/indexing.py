@@ -1,33 +1,62 @@
-"""The sorts and selections that plans are made of."""
+"""Sorting a graph's edges, with one wait for the device."""
+
+from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from pyg_hetero_ext.kernels.csr import INDEX_LIMIT, Csr, Grouping, count_up, offsets, take
+from pyg_hetero_ext.kernels.csr import INDEX_LIMIT
+from pyg_hetero_ext.kernels.dense import upload
 
 
-def sort_entries(
-    row: Tensor, col: Tensor, shape: tuple[int, int], value: Tensor | None, edge: Tensor | None
-) -> Csr:
-    row, order = torch.sort(row, stable=True)
-    ptr = torch._convert_indices_from_coo_to_csr(row, shape[0], out_int32=True)
-    return Csr(ptr, col.index_select(0, order), shape[1], take(value, order), take(edge, order))
+def sort_edges(
+    pairs: Tensor, edge_starts: list[int], edge_type: Tensor | None, sorted_side: int | None = None
+) -> tuple[Any, ...] | None:
+    """The fields of a ``Topology``, or ``None`` if an id is negative or too large.
 
+    Args:
+        pairs: int64 [2, edges], contiguous and not empty.
+        edge_starts: where each relation starts, then the number of edges. With ``edge_type``,
+            int64 [edges], only its length counts.
+        sorted_side: a side by whose nodes each relation claims to be sorted already.
+    """
+    count, relations, device = pairs.size(1), len(edge_starts) - 1, pairs.device
+    given_starts = edge_starts
+    numbers = torch.arange(max(count, relations) + 1, device=device)
+    relation, checks = edge_type, list(torch.aminmax(pairs))
+    if relation is None:
+        relation = torch.bucketize(numbers[:count], upload(edge_starts[1:], device), right=True)
+    else:
+        checks += torch.aminmax(relation)
+    key = pairs.add(relation, alpha=2**32)
+    if sorted_side is None:
+        key, edge = key.sort(stable=True)
+    else:
+        edge = numbers[:count].repeat(2, 1)
+        key[1 - sorted_side], edge[1 - sorted_side] = key[1 - sorted_side].sort(stable=True)
+        checks.append(key[sorted_side].diff(prepend=numbers[:1]).amin())
+    key = F.pad(key, (0, 1), value=2**62)
+    slot = F.pad(key.diff().ne(0).cumsum(1), (1, 0))
+    ptr = torch.searchsorted(slot, numbers[: count + 1].repeat(2, 1)).clamp_(max=count)
+    first = torch.searchsorted(key, (numbers[: relations + 1] << 32).repeat(2, 1)).clamp_(max=count)
+    node = key.bitwise_and_(2**32 - 1)
+    twin = torch.empty_like(edge).scatter_(1, edge, slot[:, :-1]).flip(0).gather(1, edge)
+    index = pairs.new_empty(2, 4, count + 1, dtype=torch.int32)
+    index[:, 0], index[:, 1] = node.gather(1, ptr), ptr
+    index[:, 2, :-1], index[:, 3, :-1] = twin, edge
 
-def select_rows(matrix: Csr, rows: Tensor, ptr: Tensor, total: int) -> Csr:
-    shift = matrix.ptr.index_select(0, rows) - ptr[:-1]
-    entry = shift.repeat_interleave(ptr.diff(), output_size=total) + count_up(0, total, ptr)
-    col = matrix.col.index_select(0, entry)
-    return Csr(ptr, col, matrix.num_cols, take(matrix.value, entry), take(matrix.edge, entry))
-
-
-def group_pairs(relation: Tensor, node: Tensor, num_relations: int, num_nodes: int) -> Grouping:
-    fits = num_relations * num_nodes <= INDEX_LIMIT
-    key = torch.add(node, relation if fits else relation.long(), alpha=num_nodes)
-    key, order = torch.sort(key, stable=True)
-    sizes = torch.unique_consecutive(key, return_counts=True)[1]
-    members = Csr(offsets(sizes), order.int(), node.numel())
-    first = members.col.index_select(0, members.ptr[:-1])
-    relation = relation.index_select(0, first)
-    per_relation = torch.bincount(relation, minlength=num_relations)
-    return Grouping(members, relation, node.index_select(0, first), per_relation)
+    last = node.gather(1, (first - 1).clamp_(min=0))
+    summary = (first[0], slot.gather(1, first).view(-1), last.view(-1), ptr.diff().amax(1))
+    found = torch.cat([*summary, torch.stack(checks)]).tolist()
+    step = relations + 1
+    edge_starts, *rows = (found[at * step : (at + 1) * step] for at in range(5))
+    longest, (low, high, *rest) = found[5 * step : 5 * step + 2], found[5 * step + 2 :]
+    bad_type = edge_type is not None and (rest[0] < 0 or rest[1] >= relations)
+    if low < 0 or high >= INDEX_LIMIT or bad_type:
+        return None
+    if sorted_side is not None and rest[-1] < 0:
+        return sort_edges(pairs, given_starts, edge_type)
+    filled = [stop > start for start, stop in zip(edge_starts, edge_starts[1:])]
+    bounds = [[(node + 1) * some for node, some in zip(row[1:], filled)] for row in rows[2:]]
+    return index, edge_starts, rows[:2], bounds, longest

@@ -3,11 +3,9 @@
 import torch
 from torch import Tensor
 
-from pyg_hetero_ext.kernels.csr import Csr, Pieces, count_up
-from pyg_hetero_ext.kernels.memo import memoised
+from pyg_hetero_ext.kernels.csr import Csr
+from pyg_hetero_ext.policy import TORCH as POLICY
 
-# Up to this many float32 terms, a running sum stays within 1e-5 even if all terms are equal.
-_LONGEST_SUM = 512
 _GATHERED_ELEMENTS = 2**22
 
 
@@ -20,11 +18,10 @@ def bag(x: Tensor, ptr: Tensor, col: Tensor, value: Tensor | None) -> Tensor:
 
 def spmm(matrix: Csr, x: Tensor, weight: Tensor | None = None) -> Tensor:
     """``matrix @ x`` for ``x`` of shape [cols, width]."""
-    if matrix.num_entries <= _LONGEST_SUM or matrix.longest <= _LONGEST_SUM:
+    if matrix.num_entries <= POLICY.longest_sum or matrix.longest <= POLICY.longest_sum:
         return _product(matrix, x, weight)
-    rest, hubs, pieces = _set_hubs_apart(matrix)
-    sums = spmm(pieces.merge, _product(pieces.matrix, x, weight))
-    return _product(rest, x, weight).index_copy_(0, hubs, sums)
+    pieces = matrix.pieces(POLICY.longest_sum)
+    return spmm(pieces.merge, _product(pieces.matrix, x, weight))
 
 
 def _product(matrix: Csr, x: Tensor, weight: Tensor | None) -> Tensor:
@@ -34,15 +31,6 @@ def _product(matrix: Csr, x: Tensor, weight: Tensor | None) -> Tensor:
         weight = weight.index_select(0, matrix.edge)
         value = weight if value is None else weight.mul_(value)
     return bag(x, matrix.ptr, matrix.col, value)
-
-
-@memoised
-def _set_hubs_apart(matrix: Csr) -> tuple[Csr, Tensor, Pieces]:
-    lengths = matrix.lengths()
-    is_hub = lengths > _LONGEST_SUM
-    hubs = is_hub.nonzero().view(-1)
-    rest = matrix.select(count_up(0, matrix.num_rows, hubs), lengths.masked_fill(is_hub, 0))
-    return rest, hubs, matrix.select(hubs).pieces(_LONGEST_SUM)
 
 
 def sddmm(matrix: Csr, a: Tensor, b: Tensor) -> Tensor:

@@ -1,0 +1,1 @@
+"""From the caller's edges to a validated, sorted ``Topology``, and its cache."""

@@ -1,1 +1,0 @@
-"""From the caller's graph to validated index structures, and their cache."""

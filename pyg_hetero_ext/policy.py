@@ -1,0 +1,32 @@
+"""Every size threshold, by back end. A threshold picks the faster way, never another result."""
+
+import math
+from dataclasses import dataclass
+
+
+@dataclass
+class Policy:
+    # A sum of more terms is cut into pieces: long sums lose digits and stall a thread.
+    longest_sum: int
+    # The same for the edges of one softmax.
+    longest_softmax: int
+    # Dense features of this many elements, and this width, are scanned for zeros to skip.
+    scan_from: float = math.inf
+    scan_width: int = 256
+    # Above this share of non-zeros, multiplying the zeros is faster than skipping them.
+    max_density: float = 1 / 8
+    # From this many edges on, edge types are compared with their cached copies one by one.
+    compare_apart_from: float = math.inf
+    # A weight with more cells leaves the cache, and BLAS libraries are better at that.
+    largest_weight: float = math.inf
+    # Vector operations, a few microseconds' worth: less work is not worth a thread.
+    task_work: int = 2**14
+    # From this many multiplications on, oneDNN repays its longer way; MKL is slow on AMD.
+    onednn_from: int = 2**22
+    # From this many bytes on, a CPU buffer asks for huge pages, which are cheaper to touch.
+    huge_pages_from: int = 2**23
+
+
+NUMBA = Policy(256, 1024, scan_from=2**19, compare_apart_from=2**16, largest_weight=2**19)
+TRITON = Policy(64, 4096)
+TORCH = Policy(512, 1024)
