@@ -1,9 +1,11 @@
-"""Checks on arguments that read no tensor data, so they are cheap and compile away."""
+"""Checks on arguments. Those that read a tensor's data do nothing while code is traced."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from pyg_hetero_ext.tracing import is_traced
 
 INDEX_DTYPES = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
@@ -64,3 +66,58 @@ def check_positive(name: str, value: Any, lazy: bool = False) -> None:
 def check_probability(name: str, value: float) -> None:
     if not 0 <= value <= 1:
         raise ValueError(f"{name} must be between 0 and 1, got {value}")
+
+
+def check_edge_weight(name: Any, edge_weight: Any, num_edges: int, device: torch.device) -> None:
+    check_tensor(name, edge_weight, device)
+    check_shape(name, edge_weight, num_edges)
+
+
+def check_ranges(checks: list[tuple[Any, str, Tensor, int]]) -> None:
+    """Each (argument, kind of id, ids, bound) lies in ``[0, bound)``; waits for the device once."""
+    if is_traced():
+        return
+    checks = [check for check in checks if check[2].numel()]
+    if not checks:
+        return
+    ends = torch.stack([end for _, _, ids, _ in checks for end in torch.aminmax(ids)]).tolist()
+    for (name, kind, _, bound), low, high in zip(checks, ends[::2], ends[1::2], strict=True):
+        if low < 0 or high >= bound:
+            raise IndexError(
+                f"{label(name)} holds the {kind} {low if low < 0 else high}, "
+                f"outside the range [0, {bound})"
+            )
+
+
+def check_pointer(name: Any, ptr: Tensor, count: int) -> None:
+    """A compressed axis rises from 0 to the ``count`` entries."""
+    if is_traced():
+        return
+    check_ranges([(name, "row length", ptr.diff(), count + 1)])
+    first, last = ptr[[0, -1]].tolist()
+    if first != 0 or last != count:
+        raise ValueError(
+            f"The pointer of {label(name)} must run from 0 to its {count} entries, "
+            f"got {first} to {last}"
+        )
+
+
+def check_sparse(name: Any, matrix: Tensor) -> None:
+    """torch trusts the indices of a sparse matrix, and crashes on wrong ones."""
+    if is_traced():
+        return
+    matrix = matrix.detach()
+    if matrix.layout == torch.sparse_coo:
+        ids = zip(("row", "column"), matrix._indices(), matrix.shape)
+        check_ranges([(name, kind, index, bound) for kind, index, bound in ids])
+        return
+    if matrix.layout == torch.sparse_csr:
+        ptr, index, kind, axis = matrix.crow_indices(), matrix.col_indices(), "column", 1
+    elif matrix.layout == torch.sparse_csc:
+        ptr, index, kind, axis = matrix.ccol_indices(), matrix.row_indices(), "row", 0
+    else:
+        raise TypeError(f"{label(name)} has the unsupported layout {matrix.layout}")
+    check_shape(f"the pointer of {label(name)}", ptr, matrix.size(1 - axis) + 1)
+    check_shape(f"the values of {label(name)}", matrix.values(), index.numel())
+    check_pointer(name, ptr, index.numel())
+    check_ranges([(name, kind, index, matrix.size(axis))])

@@ -1,6 +1,6 @@
-"""Whether the code is being recorded, and what it may then ask about its tensors."""
+"""Whether the code is being recorded."""
 
-from typing import Any
+import operator
 
 import torch
 
@@ -14,10 +14,5 @@ def is_traced() -> bool:
     )
 
 
-def worthwhile(condition: Any) -> bool:
-    """A condition on sizes that only picks the faster of two ways.
-
-    In an exported program it is false, or the program would refuse the sizes on the other side.
-    """
-    # In torch 2.7, is_exporting() is also true under torch.compile.
-    return not torch.compiler._is_exporting_flag and condition
+# A size as a plain integer. Traced code is then specialised on it, which int() does not ensure.
+constant = operator.index

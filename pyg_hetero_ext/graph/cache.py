@@ -1,99 +1,189 @@
-"""The plan cache.
+"""The cache of topologies.
 
 An entry is found by address and then compared, element by element, with a private copy of the
 tensors that it was built from: version counters miss edits through ``.data`` or NumPy, and
-inference tensors have none. It is dropped when the memory of any of those tensors is freed.
+inference tensors have none. It goes when the memory of any of those tensors is freed, or when the
+cache is full and it is the one that was used longest ago. A ``Plan``'s entries are never compared,
+and stay for as long as it does.
 """
 
+import threading
 import weakref
-from collections.abc import Callable, Hashable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
 
 import torch
-from torch import Tensor, UntypedStorage
+from torch import Tensor
 
-Built = TypeVar("Built")
+from pyg_hetero_ext import kernels
+from pyg_hetero_ext.graph.topology import Topology
+from pyg_hetero_ext.graph.wiring import Wiring, check_size
 
-# Plans for views of one tensor may together cover it this many times; then the oldest go.
-_VIEW_COVER = 32
+MAX_GRAPHS, MAX_EDGES = 512, 2**24
+# A step may go back and forth between a few large graphs, so these stay whatever their size.
+ALWAYS_KEPT = 4
 
-
-class _Entry(NamedTuple):
-    plan: Any
-    copies: list[Tensor] | None  # None if the tensors are frozen
-    watchers: list[weakref.ref]
-    covered_bytes: int
+_Place = tuple[int, int]  # A tensor's address and its number of elements.
 
 
-_shelves: "weakref.WeakKeyDictionary[UntypedStorage, dict[Hashable, _Entry]]"
-_shelves = weakref.WeakKeyDictionary()
-_frozen: "weakref.WeakSet[UntypedStorage]" = weakref.WeakSet()
+@dataclass(eq=False)
+class Entry:
+    """``places`` says which relation each tensor is, if each is exactly one."""
+
+    topology: Topology
+    copy: Tensor | None
+    places: dict[_Place, int]
+    scope: object = None
+    watchers: list[weakref.ref] = field(default_factory=list)
 
 
-def freeze(tensor: Tensor) -> Tensor:
-    """A copy that its holder promises never to edit, so that look-ups skip the comparison."""
-    with torch.inference_mode(False):
-        copy = tensor.detach().clone(memory_format=torch.contiguous_format)
-    _frozen.add(copy.untyped_storage())
-    return copy
+class _Recent(OrderedDict[Hashable, Entry]):
+    """Entries in the order of their last use, within the bounds."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.edges, self.lock = 0, threading.RLock()
+
+    def add(self, key: Hashable, entry: Entry) -> None:
+        with self.lock:
+            self.drop(key)
+            self[key] = entry
+            self.edges += entry.topology.num_edges
+            while len(self) > MAX_GRAPHS or (self.edges > MAX_EDGES and len(self) > ALWAYS_KEPT):
+                self.edges -= self.popitem(last=False)[1].topology.num_edges
+
+    def drop(self, key: Hashable) -> None:
+        with self.lock:
+            entry = self.pop(key, None)
+            self.edges -= 0 if entry is None else entry.topology.num_edges
+
+
+_recent = _Recent()
+_of_plans: dict[Hashable, Entry] = {}
+_frozen: "weakref.WeakValueDictionary[_Place, Entry]" = weakref.WeakValueDictionary()
+_newest: list[Hashable] = [None]
 
 
 def size() -> int:
-    return sum(len(shelf) for shelf in list(_shelves.values()))
+    return len(_recent) + len(_of_plans)
 
 
-def lookup(tensors: Sequence[Tensor], options: Hashable, build: Callable[[], Built]) -> Built:
-    """``build()``, reused for as long as ``tensors`` keep their content."""
-    filled = [tensor for tensor in tensors if tensor.numel()]
-    key = (options, *[(t.data_ptr(), t.shape, t.stride(), t.dtype, t.device) for t in tensors])
-    owner = (filled or tensors)[0].untyped_storage()
-    entry = _shelves.get(owner, {}).get(key)
-    if entry is not None and (entry.copies is None or _unchanged(filled, entry.copies)):
-        return entry.plan
-
-    on_cuda = tensors[0].is_cuda
-    with torch.inference_mode(False), torch.no_grad():
-        frozen = all(tensor.untyped_storage() in _frozen for tensor in filled)
-        copies = None if frozen else [tensor.clone() for tensor in _packed(filled)]
-        plan = build()
-    if on_cuda:  # Another stream may be the next to read the plan.
-        torch.cuda.current_stream(tensors[0].device).synchronize()
-
-    owner_ref = weakref.ref(owner)
-
-    def forget(_: weakref.ref) -> None:
-        storage = owner_ref()
-        if storage is not None:
-            _shelves.get(storage, {}).pop(key, None)
-
-    watchers = [weakref.ref(tensor.untyped_storage(), forget) for tensor in filled[1:]]
-    shelf = _shelves.setdefault(owner, {})
-    shelf[key] = _Entry(plan, copies, watchers, filled[0].nbytes if filled else 1)
-    _trim(shelf, _VIEW_COVER * max(owner.nbytes(), 1), key)
-    return plan
+def freeze(tensors: Sequence[Tensor], topology: Topology, typed: bool) -> Entry:
+    """Registers a ``Plan``'s tensors, which nobody edits, for as long as the result lives."""
+    places = [(tensor.data_ptr(), tensor.numel()) for tensor in tensors]
+    entry = Entry(topology, None, {place: -1 if typed else at for at, place in enumerate(places)})
+    _frozen.update({place: entry for place in places if place[1]})
+    return entry
 
 
-def _trim(shelf: dict[Hashable, _Entry], budget: int, newest: Hashable) -> None:
-    entries = list(shelf.items())
-    excess = sum(entry.covered_bytes for _, entry in entries) - budget
-    for key, entry in entries:
-        if excess <= 0 or key == newest:
-            return
-        shelf.pop(key, None)
-        excess -= entry.covered_bytes
+def find(
+    wiring: Wiring,
+    tensors: Sequence[Tensor],
+    sizes: Sequence[int],
+    scope: object = None,
+    sorted_side: int | None = None,
+) -> Topology:
+    """The topology of these edges, whose ids are checked against the numbers of nodes, ``sizes``.
+
+    The caller promises not to edit edges while it passes one ``scope``, so they are compared once.
+    """
+    places = tuple(zip(map(Tensor.data_ptr, tensors), map(Tensor.numel, tensors)))
+    loops = wiring.count_loops(sizes) if wiring.has_loops else ()
+    key = (places, wiring.form, loops)
+    entry = _of_plans.get(key) if _of_plans else None
+    if entry is None:
+        given, entry = tensors, _recent.get(key)
+        if wiring.num_types:
+            tensors = wiring.check_types(tensors)
+        if entry is not None and (
+            (scope is not None and entry.scope is scope) or _is_unchanged(wiring, tensors, entry)
+        ):
+            with _recent.lock:
+                if key in _recent:
+                    _recent.move_to_end(key)
+        else:
+            entry = _make(key, wiring, tensors, sizes, scope, sorted_side)
+            _keep(key, entry, given)
+        entry.scope, _newest[0] = scope, key
+    if not wiring.fits(entry.topology, sizes):
+        raise wiring.refuse(tensors, sizes)
+    return entry.topology
 
 
-def _packed(tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-    """On a GPU each comparison waits for the device, so many tensors become one."""
-    if len(tensors) <= 2 or tensors[0].is_cpu or any(t.is_floating_point() for t in tensors):
-        return tensors
-    return [torch.cat([tensor.reshape(-1) for tensor in tensors])]
-
-
-def _unchanged(tensors: Sequence[Tensor], copies: Sequence[Tensor]) -> bool:
-    if tensors[0].is_cuda and torch.cuda.is_current_stream_capturing():
+def _is_unchanged(wiring: Wiring, tensors: Sequence[Tensor], entry: Entry) -> bool:
+    copy, topology = entry.copy, entry.topology
+    assert copy is not None
+    if copy.device != tensors[0].device:  # Empty tensors have one address on every device.
+        return False
+    if copy.is_cuda and torch.cuda.is_current_stream_capturing():
         raise RuntimeError(
             "A CUDA graph cannot capture the check that edge_index is unchanged: pass "
             "conv.plan(...) in its place, and run one step before capturing"
         )
-    return all(map(torch.equal, _packed(tensors), copies))
+    if wiring.is_plain and len(tensors) == 1:
+        return torch.equal(tensors[0], copy)
+    large = topology.num_edges >= kernels.backend(copy.device).POLICY.compare_apart_from
+    if not (large and wiring.is_plain):
+        return torch.equal(wiring.join(tensors), copy)
+    if wiring.num_types:
+        return torch.equal(tensors[0], copy[:2]) and torch.equal(tensors[1], copy[2])
+    return all(map(torch.equal, tensors, copy.split([t.shape[1] for t in tensors], 1)))
+
+
+def _make(
+    key: tuple[tuple[_Place, ...], Hashable, tuple[int, ...]],
+    wiring: Wiring,
+    tensors: Sequence[Tensor],
+    sizes: Sequence[int],
+    scope: object,
+    sorted_side: int | None,
+) -> Entry:
+    places, _, loops = key
+    if torch.is_inference_mode_enabled():  # A later backward pass may want to save these tensors.
+        with torch.inference_mode(False):
+            return _make(key, wiring, tensors, sizes, scope, sorted_side)
+    filled = [place for place in places if place[1]]
+    is_frozen = bool(filled) and filled[0] in _frozen and all(map(_frozen.__contains__, filled))
+    topology = joined = None
+    is_simple = wiring.is_plain and not loops
+    if is_frozen and is_simple:
+        topology = _from_parent(_frozen.get(filled[0]), wiring, places)
+    if topology is None:
+        joined, newest = wiring.join(tensors), _recent.get(_newest[0])
+        if is_simple and filled and newest is not None and not wiring.num_types:
+            topology = _from_parent(newest, wiring, places)
+            checked = scope is not None and newest.scope is scope
+            if topology is not None and not (checked or torch.equal(joined, topology.pairs())):
+                topology = None
+        if topology is None:
+            check_size(max(loops, default=0))
+            topology = wiring.build(tensors, joined, loops, sorted_side)
+        if topology is None:
+            raise wiring.refuse(tensors, sizes)
+    by_place = dict(zip(places, range(len(places)))) if is_simple and not wiring.num_types else {}
+    return Entry(topology, None if is_frozen else joined, by_place)
+
+
+def _keep(key: Hashable, entry: Entry, tensors: Sequence[Tensor]) -> None:
+    def forget(_: weakref.ref) -> None:
+        _of_plans.pop(key, None)
+        _recent.drop(key)
+
+    storages = map(Tensor.untyped_storage, filter(Tensor.numel, tensors))
+    entry.watchers = [weakref.ref(storage, forget) for storage in storages]
+    if entry.copy is None:
+        _of_plans[key] = entry
+    else:
+        _recent.add(key, entry)
+
+
+def _from_parent(parent: Entry | None, wiring: Wiring, places: Sequence[_Place]) -> Topology | None:
+    """The topology of some of another graph's relations, which is sorted already."""
+    if parent is None or not all(map(parent.places.__contains__, places)):
+        return None
+    topology, relations = parent.topology, tuple(map(parent.places.__getitem__, places))
+    if wiring.num_types:
+        fits = relations == (-1, -1) and topology.num_relations <= wiring.num_types
+        return topology.padded(wiring.num_types) if fits else None
+    return None if -1 in relations else topology.select(relations, True)

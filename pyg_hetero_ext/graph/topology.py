@@ -1,10 +1,9 @@
 """All relations of one graph, sorted once for each side."""
 
 from dataclasses import dataclass, field
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -47,6 +46,12 @@ class Topology:
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "_memo"}
 
+    @staticmethod
+    def of_slots(starts: list[int], device: torch.device) -> "Topology":
+        """Runs of slots that have no nodes or edges, on both sides."""
+        index, none = torch.zeros(2, 4, 1, dtype=torch.int32, device=device), [0] * len(starts)
+        return Topology(index, none, [starts, starts], [none[1:], none[1:]], [0, 0])
+
     def with_index(self, index: Tensor) -> "Topology":
         return Topology(index, self.edge_starts, self.starts, self.bounds, self.longest)
 
@@ -68,14 +73,39 @@ class Topology:
         matrix.longest = self.longest[side]
         return matrix
 
+    def degrees(self, side: int) -> Tensor:
+        """Each slot's number of edges."""
+        return self._row(side, PTR, self.starts[side][-1] + 1).diff()
+
     @memoised
-    def by_relation(self, side: int) -> Csr:
-        """[relations, slots]: each relation's slots."""
+    def by_relation(self, side: int, only: tuple[int, ...] | None = None) -> Csr:
+        """[relations, slots]: each relation's slots; ``only`` leaves the other relations' out."""
         starts = self.starts[side]
-        slots = count_up(0, starts[-1], self.index)
-        matrix = Csr(upload(starts, self.index.device), slots, starts[-1])
-        matrix.longest = int(np.diff(starts).max(initial=0))
+        sizes = [stop - start for start, stop in pairwise(starts)]
+        if only is not None:
+            kept = set(only)
+            sizes = [size * (at in kept) for at, size in enumerate(sizes)]
+        ptr, count = upload([0, *accumulate(sizes)], self.index.device), sum(sizes)
+        matrix = Csr(ptr, count_up(0, count, ptr), count)
+        matrix.longest = max(sizes, default=0)
         return matrix
+
+    @memoised
+    def slots_of(self, side: int, relations: tuple[int, ...]) -> slice | Tensor:
+        """The slots of these relations, which are in rising order."""
+        starts = self.starts[side]
+        sizes = [starts[at + 1] - starts[at] for at in relations]
+        total, first = sum(sizes), starts[relations[0]] if relations else 0
+        if not relations or starts[relations[-1] + 1] - first == total:
+            return slice(first, first + total)
+        shifts = [starts[at] - start for at, start in zip(relations, [0, *accumulate(sizes)])]
+        shift, count = upload([shifts, sizes], self.index.device)
+        return shift.repeat_interleave(count, output_size=total) + count_up(0, total, shift)
+
+    def rows_of(self, table: Tensor, side: int, relations: tuple[int, ...]) -> Tensor:
+        """These relations' rows of a table with a row for each slot."""
+        slots = self.slots_of(side, relations)
+        return table[slots] if isinstance(slots, slice) else table.index_select(0, slots)
 
     @memoised
     def slot_relations(self, side: int) -> Tensor:
@@ -93,12 +123,6 @@ class Topology:
         return self.index[:, NODE].gather(1, self.edge_slots().long()).long()
 
     @memoised
-    def flipped(self) -> "Topology":
-        """Every edge reversed."""
-        sides = (self.starts[::-1], self.bounds[::-1], self.longest[::-1])
-        return Topology(self.index.flip(0), self.edge_starts, *sides)
-
-    @memoised
     def padded(self, num_relations: int) -> "Topology":
         """With empty relations after its own."""
         more = num_relations - self.num_relations
@@ -112,6 +136,8 @@ class Topology:
 
         With ``renumber``, the edges count as given end to end; else they keep their numbers.
         """
+        if relations == tuple(range(self.num_relations)):
+            return self.with_index(self.index)
         old = (self.edge_starts, *self.starts)
         sizes = [[row[r + 1] - row[r] for r in relations] for row in old]
         new = [[0, *accumulate(row)] for row in sizes]

@@ -20,6 +20,19 @@ def sum_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype is torch.float64 else torch.float32
 
 
+def order_free_dtype(device: torch.device) -> torch.dtype:
+    """So wide that neither the order nor the number of a sum's terms reaches a float32 result."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def tanh_(x: Tensor) -> Tensor:
+    """``tanh(x)``, perhaps in place. On the CPU, sigmoid is up to ten times as fast."""
+    if not x.is_cpu or x.dtype is not torch.float32:
+        return x.tanh_()
+    half = x.mul_(2).sigmoid_()
+    return (half.sub(0.5) if half.requires_grad else half.sub_(0.5)).mul_(2)
+
+
 def empty(like: Tensor, *shape: int) -> Tensor:
     size = like.itemsize * math.prod(shape)
     if size < policy.NUMBA.huge_pages_from or not like.is_cpu:

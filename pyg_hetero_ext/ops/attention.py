@@ -1,154 +1,220 @@
-"""Edge softmax, attention dropout and weighted sum as one operator."""
+"""Attention over the neighbours under each relation, as one operator for all relations.
+
+Only slots are projected, so nodes without edges cost nothing. The stages are: fold each attention
+vector into its weight; project to the slots; attend; add the slots to their nodes.
+"""
 
 from collections.abc import Sequence
-from types import ModuleType
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.utils import softmax
 
-from pyg_hetero_ext.kernels.csr import Csr, Pieces
+from pyg_hetero_ext.graph.norms import UNSCALED
+from pyg_hetero_ext.graph.topology import Topology
+from pyg_hetero_ext.graph.wiring import Wire
+from pyg_hetero_ext.kernels.dense import sum_dtype
+from pyg_hetero_ext.kernels.jobs import (
+    DST,
+    DST_NODES,
+    DST_SLOTS,
+    ROWS,
+    SRC,
+    SRC_NODES,
+    SRC_SLOTS,
+    Job,
+    Layout,
+    Scales,
+)
+from pyg_hetero_ext.kernels.memo import memoised
 from pyg_hetero_ext.kernels.softmax import Logits, Softmax
-from pyg_hetero_ext.ops.degree import slot_edges
-from pyg_hetero_ext.ops.operator import Call, Operands, Operator
-from pyg_hetero_ext.ops.precision import sum_dtype
-from pyg_hetero_ext.plan.edges import build_by_destination
-from pyg_hetero_ext.plan.graph import Graph
+from pyg_hetero_ext.ops.linear import PerEdge, uses_of
+from pyg_hetero_ext.ops.operator import Call, Grads, Operator
+from pyg_hetero_ext.ops.softmax import attend, attend_backward
 
 
-def make_logits(
-    values: Tensor, src: Tensor, dst: Tensor, edge: Tensor | None, slope: float, dropout: float
-) -> Logits:
-    """Casts the terms of the logits, each [nodes or edges, heads], and draws the dropout mask."""
-    dtype, keys = sum_dtype(values.dtype), None
-    if dropout > 0:
-        shape = (values.size(1) + 1,)
-        keys = torch.randint(-(2**31), 2**31 - 1, shape, dtype=torch.int32, device=values.device)
-    edge = None if edge is None else edge.to(dtype)
-    return Logits(src.to(dtype), dst.to(dtype), edge, slope, keys, dropout)
+class End(NamedTuple):
+    """The operands at one end of a relation; ``weight`` is [out, ``width``], or -1 for none."""
+
+    x: int
+    width: int
+    weight: int
+    vector: int
 
 
-def attend(graph: Graph, values: Tensor, logits: Logits) -> Tensor:
-    """``out[i] = sum over edges j -> i of alpha * values[j]``, shaped [nodes, heads, channels].
+class Stages(NamedTuple):
+    """The layouts for some relations. What an earlier stage made follows the operands."""
 
-    The backward pass reads the result, so it must not be edited in place.
+    relations: tuple[int, ...]
+    fold: Layout
+    project: Layout  # To the values and both ends' logits.
+    finish: Layout  # From the attended slots, with the roots and biases.
+    from_slots: Layout  # The same without those.
+    from_nodes: Layout  # The projections, then the roots and biases.
+
+
+class Attention(Operator, name="attention"):
+    """Per head, ``out[i] = sum over edges j -> i of alpha * h[j]``; see ``AttentionTerm``.
+
+    The scalars are the negative slope and the dropout, whose keys are ``call.extra``.
+
+    Args:
+        relations: for each, its output and the fields of its two ``End`` records.
+        edge_logits: each relation's operand [edges, heads], or -1; or empty.
+        jobs: the fields of the jobs for roots and biases.
     """
-    call = Call(graph, (), (logits.slope, logits.dropout))
-    return _attend(call, values, logits.src, logits.dst, logits.edge, logits.keys)[0]
 
+    def __init__(
+        self,
+        wires: Sequence[Wire],
+        features: Sequence[tuple[int, str]],
+        outputs: Sequence[tuple[int, int]],
+        num_operands: int,
+        heads: int,
+        channels: int,
+        concat: bool,
+        relations: Sequence[tuple[int, tuple[int, ...], tuple[int, ...]]],
+        edge_logits: Sequence[int],
+        jobs: Sequence[tuple[Any, ...]],
+    ) -> None:
+        super().__init__(wires, 0, features)
+        self.outputs, self.num_operands, self.places = outputs, num_operands, [o[0] for o in outputs]
+        self.heads, self.channels, self.concat = heads, channels, concat
+        self.targets = [relation[0] for relation in relations]
+        self.ends = [(End(*src), End(*dst)) for _, src, dst in relations]
+        self.edge_logits = PerEdge("edge_logit", edge_logits, 0) if edge_logits else None
+        self.jobs = [Job(*job) for job in jobs]
+        self.uses = uses_of(self.jobs, len(outputs))
+        for at, (target, ends) in enumerate(zip(self.targets, self.ends)):
+            places = [place for end in ends for place in (end.x, end.weight, end.vector)]
+            self.uses[target] += [p for p in (*places, *edge_logits[at : at + 1]) if p >= 0]
+        self.whole = self.stages((True,) * len(outputs))
 
-def attention_weights(graph: Graph, logits: Logits) -> Tensor:
-    """The ``alpha`` [edges, heads] of ``attend``, after dropout and in the caller's order."""
-    src, dst = slot_edges(graph)[0][:2]
-    logit = logits.src.index_select(0, src) + logits.dst.index_select(0, dst)
-    if logits.edge is not None:
-        logit = logit + logits.edge
-    alpha = softmax(F.leaky_relu(logit, logits.slope), dst, num_nodes=logits.dst.size(0))
-    if logits.keys is None:
-        return alpha
-    number = torch.arange(src.size(0), dtype=torch.int32, device=src.device)
-    return alpha * logits.kept(number).t() * logits.rescale()
-
-
-def _logits(call: Call, operands: Sequence[Tensor]) -> Logits:
-    _, src, dst, edge, keys = operands[:5]
-    return Logits(src, dst, edge, call.scalars[0], keys, call.scalars[1])
-
-
-def _hub_pieces(backend: ModuleType, matrix: Csr) -> Pieces | None:
-    limit = backend.LONGEST_SOFTMAX
-    return matrix.pieces(limit) if matrix.num_entries > limit and matrix.longest > limit else None
-
-
-def _merge(backend: ModuleType, pieces: Pieces, per_piece: Tensor) -> Tensor:
-    total = backend.spmm(pieces.merge, per_piece.flatten(1))
-    return total.resize_(total.size(0), *per_piece.shape[1:])
-
-
-def _forward(backend: ModuleType, call: Call, operands: Sequence[Tensor]) -> list[Tensor]:
-    by_dst, values, logits = (
-        call.graph.plan(build_by_destination),
-        operands[0],
-        _logits(call, operands),
-    )
-    pieces = _hub_pieces(backend, by_dst)
-    if pieces is None:
-        out, stats = backend.attention_forward(by_dst, values, logits)
-        return [out, *stats]
-    owner = pieces.owner
-    logits = logits._replace(dst=logits.dst.index_select(0, owner))
-    out, stats = backend.attention_forward(pieces.matrix, values, logits)
-    peak = torch.segment_reduce(stats.peak, "max", offsets=pieces.merge.ptr, unsafe=True)
-    # A node without edges has the peak -inf.
-    share = (stats.peak - peak.index_select(0, owner)).nan_to_num_(0).exp_().mul_(stats.total)
-    total = _merge(backend, pieces, share)
-    out *= share.div_(total.index_select(0, owner)).unsqueeze(2)
-    return [_merge(backend, pieces, out), peak, total]
-
-
-def _backward(backend: ModuleType, call: Call, operands: Sequence[Tensor]) -> list[Tensor]:
-    values, logits = operands[0], _logits(call, operands)
-    out, peak, total, grad = operands[5:]
-    by_dst = call.graph.plan(build_by_destination)
-    by_src = by_dst.transposed
-    pieces = _hub_pieces(backend, by_src)
-    if pieces is not None:
-        by_src, values = pieces.matrix, values.index_select(0, pieces.owner)
-        logits = logits._replace(src=logits.src.index_select(0, pieces.owner))
-    mean_dot = (grad.to(peak.dtype) * out).sum(2)
-    found = backend.attention_backward(
-        by_src, by_dst, values, logits, Softmax(peak, total), grad, mean_dot
-    )
-    if pieces is not None:
-        found = [_merge(backend, pieces, t) for t in found[:2]] + list(found[2:])
-    return [t for t in found if t is not None]
-
-
-def _allocate_forward(call: Call, operands: Sequence[Tensor]) -> list[Tensor]:
-    values, _, dst = operands[:3]
-    out = values.new_empty(dst.size(0), *values.shape[1:])
-    return [out, dst.new_empty(dst.shape), dst.new_empty(dst.shape)]
-
-
-def _allocate_backward(_: Call, operands: Operands) -> list[Tensor]:
-    return [t.new_empty(t.shape) for t in operands[:4] if t is not None]
-
-
-def _gradient(
-    call: Call, operands: Operands, outputs: Operands, grads: Operands, _: Sequence[bool]
-) -> Operands:
-    if grads[0] is None:
-        return [None] * 5
-    saved = [t.detach() for t in outputs if t is not None]
-    found = _attend_backward(call, *operands, *saved, grads[0])
-    return [*found, None, None][:5]
-
-
-def _second_gradient(
-    call: Call, operands: Sequence[Tensor], _: Operands, grads: Operands, __: Sequence[bool]
-) -> Operands:
-    """Differentiates the plain formula twice; this alone stores [edges, heads, channels]."""
-    logits = _logits(call, operands)
-    inputs = [t for t in operands[:4] if t is not None]
-    src, dst = slot_edges(call.graph)[0][:2]
-
-    def plain(
-        values: Tensor, src_term: Tensor, dst_term: Tensor, edge: Tensor | None = None
-    ) -> Tensor:
-        alpha = attention_weights(
-            call.graph, logits._replace(src=src_term, dst=dst_term, edge=edge)
+    @memoised
+    def stages(self, live: tuple[bool, ...]) -> Stages:
+        heads, channels, made = self.heads, self.channels, self.num_operands
+        width = heads * channels
+        relations = tuple([at for at, target in enumerate(self.targets) if live[target]])
+        fold, project, from_slots = [], [], []
+        for rank, at in enumerate(relations):
+            src = self.ends[at][SRC]
+            weights, shape = (src.weight,) * (src.weight >= 0), (1, src.width, width)
+            project.append(Job(SRC_NODES, src.x, SRC_SLOTS, 0, weights, shape, True, rank))
+            for side, end in enumerate(self.ends[at]):
+                vector, shape = end.vector, (heads, channels, 1)
+                if end.weight >= 0:  # As a row, the vector meets one block of the weight a head.
+                    blocks = (heads, channels, end.width)
+                    fold.append(Job(ROWS, vector, ROWS, len(fold), (end.weight,), blocks))
+                    vector, shape = made + len(fold) - 1, (1, end.width, heads)
+                ends = (SRC_NODES + side, end.x, SRC_SLOTS + side, 1 + side)
+                project.append(Job(*ends, (vector,), shape, True, rank))
+            size = (1, *[self.outputs[self.targets[at]][1]] * 2)
+            from_slots.append(Job(DST_SLOTS, made, DST_NODES, self.targets[at], (), size, False, rank))
+        own = [job for job in self.jobs if live[job.target]]
+        projected, widths = [width, heads, heads], [output[1] for output in self.outputs]
+        return Stages(
+            relations,
+            Layout(fold, [heads * job.shape[2] for job in fold]),
+            Layout(project, projected),
+            Layout(from_slots + own, widths),
+            Layout(from_slots, widths),
+            Layout(project + [job._replace(target=3 + job.target) for job in own], projected + widths),
         )
-        messages = alpha.unsqueeze(2).to(values.dtype) * values.index_select(0, src)
-        return torch.zeros_like(operands[5]).index_add(0, dst, messages)
 
-    def first_gradient(grad: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
-        return torch.func.vjp(plain, *inputs)[1](grad)
+    def _logits(self, call: Call, operands: list[Any], src: Tensor, dst: Tensor) -> Logits:
+        edge = None if self.edge_logits is None else self.edge_logits.join(call, operands)
+        slope, dropout = call.scalars
+        return Logits(src, dst, edge, slope, call.extra, dropout, call.topology.num_edges)
 
-    filled = [torch.zeros_like(t) if g is None else g for t, g in zip(inputs, grads, strict=True)]
-    to_grad, *found = torch.func.vjp(first_gradient, operands[8], *inputs)[1](tuple(filled))
-    return [*found, *[None] * (8 - len(found)), to_grad]
+    def merge(self, call: Call, operands: list[Any], out: Tensor) -> tuple[Tensor, Scales]:
+        """The rows that go to the nodes, and their factors, from [slots, heads, channels]."""
+        return out.flatten(1) if self.concat else out.mean(1), UNSCALED
+
+    def merge_backward(
+        self,
+        call: Call,
+        operands: list[Any],
+        topology: Topology,
+        relations: tuple[int, ...],
+        out: Tensor,
+        grad: Tensor,
+        needs: tuple[bool, ...],
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """The gradient of ``out``, and those of operands, from the ``grad`` of each slot's node."""
+        if self.concat:
+            return grad.view(out.shape), {}
+        return (grad / self.heads).unsqueeze(1).expand(out.shape).contiguous(), {}
+
+    def forward(self, call: Call, operands: list[Any]) -> tuple[list[Tensor], Sequence[Tensor]]:
+        stages, topology, run = self.whole, call.topology, call.kit.linear_forward
+        wide, plain = sum_dtype(call.dtype), (UNSCALED, None)
+        folds = len(stages.fold.jobs)
+        folded = run(stages.fold, None, operands, [1] * folds, wide, *plain) if folds else []
+        src_slots, dst_slots = topology.starts[SRC][-1], topology.starts[DST][-1]
+        slots = (src_slots, src_slots, dst_slots)
+        tables = run(stages.project, topology, operands + folded, slots, call.working, *plain)
+        values, src, dst = tables if call.working is wide else [t.to(wide) for t in tables]
+        values = values.view(src_slots, self.heads, self.channels)
+        out, softmax = attend(call.kit, topology, values, self._logits(call, operands, src, dst))
+        merged, scales = self.merge(call, operands, out)
+        rows = list(map(call.sizes.__getitem__, self.places))
+        outputs = run(stages.finish, topology, [*operands, merged], rows, call.working, scales, None)
+        return outputs, (values, src, dst, out, *softmax, *folded)
+
+    def backward(
+        self,
+        call: Call,
+        operands: list[Any],
+        saved: Sequence[Tensor],
+        grads: Grads,
+        live: tuple[bool, ...],
+        needs: tuple[bool, ...],
+    ) -> list[Tensor | None]:
+        stages, topology, run = self.whole, call.topology, call.kit.linear_backward
+        wide, plain, count = sum_dtype(call.dtype), (UNSCALED, None), self.num_operands
+        tables, folded = saved[:6], list(saved[6:])
+        if False in live:
+            stages = self.stages(live)
+            sides = zip(tables, (SRC, SRC, DST, DST, DST, DST))
+            tables = [topology.rows_of(table, side, stages.relations) for table, side in sides]
+            vectors = {job.source for job in stages.fold.jobs}
+            folded = [f for f, job in zip(folded, self.whole.fold.jobs) if job.source in vectors]
+            topology = topology.select(stages.relations, False)
+        values, src, dst, out, *softmax = tables
+
+        # Nothing reads these rows, but they give their gradient its shape.
+        rows = out.flatten(1) if self.concat else out.new_empty(out.size(0), self.channels)
+        only_rows = (False,) * count + (True,)
+        grad = run(stages.from_slots, topology, [*operands, rows], grads, only_rows, wide, *plain)
+        given = (call, operands, topology, stages.relations, out, grad[0][count], needs)
+        to_out, merged = self.merge_backward(*given)
+        logits = self._logits(call, operands, src, dst)
+        to_values, to_src, to_dst, to_edge = attend_backward(
+            call.kit, topology, values, logits, out, Softmax(*softmax), to_out
+        )
+        del grad, given, to_out
+
+        to_tables = [to_values.flatten(1), to_src, to_dst, *grads]
+        wanted = needs + (True,) * len(folded)
+        given = (operands + folded, to_tables, wanted, call.working, *plain)
+        found = run(stages.from_nodes, topology, *given)[0]
+        found, to_folded = found[:count], found[count:]
+        if folded:
+            _accumulate(found, run(stages.fold, None, operands, to_folded, needs, wide, *plain)[0])
+        if self.edge_logits is not None:
+            self.edge_logits.split(call, to_edge, needs, found)
+        for at, gradient in merged.items():
+            found[at] = gradient if needs[at] else None
+        return found
 
 
-_attend = Operator("attention", _forward, _allocate_forward, _gradient, keeps_outputs=True)
-_attend_backward = Operator("attention_backward", _backward, _allocate_backward, _second_gradient)
+def _accumulate(found: list[Any], more: Sequence[Tensor | None]) -> None:
+    totals, terms = [], []
+    for at, term in enumerate(more):
+        if term is not None and found[at] is not None:
+            totals.append(found[at])
+            terms.append(term)
+        elif term is not None:
+            found[at] = term
+    if totals:
+        torch._foreach_add_(totals, terms)

@@ -1,213 +1,207 @@
-"""One definition of an operator, served three ways.
+"""What an operator is, and one call of it."""
 
-Compiled and exported code calls a ``torch.library`` custom op. ``torch.func`` calls that op
-through an ``autograd.Function``. Eager code skips the dispatcher, which costs more than a small
-graph's kernels, and keeps its plans for the backward pass.
-"""
-
-from collections.abc import Callable, Sequence
+import functools
+from collections.abc import Sequence
+from operator import attrgetter
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from pyg_hetero_ext import kernels
-from pyg_hetero_ext.ops.scan import redeem, ticket_for
-from pyg_hetero_ext.plan.features import Features
-from pyg_hetero_ext.plan.graph import Graph
+from pyg_hetero_ext.graph import cache
+from pyg_hetero_ext.graph.features import densify, non_zeros
+from pyg_hetero_ext.graph.topology import Topology
+from pyg_hetero_ext.graph.wiring import Wire, Wiring
+from pyg_hetero_ext.kernels.csr import Csr
+from pyg_hetero_ext.kernels.dense import sum_dtype
+from pyg_hetero_ext.kernels.memo import memoised
 
-Operands = Sequence[Tensor | None]
-_SCHEMA = "(Tensor[] tensors, SymInt[] layout, str names, int[] flags, float[] scalars) -> Tensor[]"
-_DENSE, _SCANNED, _TICKETED = range(3)  # How the first operand is read.
-_HALF = {torch.float16, torch.bfloat16}
+# An operator's name and the arguments of its class, in tuples of strings and integers.
+Spec = tuple[Any, ...]
+Grads = Sequence[Tensor | None]
 
-
-class Call(NamedTuple):
-    """All that an operator is given besides its operands."""
-
-    graph: Graph
-    flags: tuple[int, ...] = ()
-    scalars: tuple[float, ...] = ()
-    features: Features | None = None  # of the first operand
-    traced: bool = False
+_dtype_of, _layout_of = attrgetter("dtype"), attrgetter("layout")
 
 
 class Operator:
-    """A function of a graph and tensors, registered as ``pyg_hetero_ext::name``.
+    """Everything about a layer's work that is fixed when the model is built.
+
+    A subclass's ``forward`` is written on a kit of kernels. On the plain kit autograd can follow
+    it, which gives the derivatives that ``backward`` does not.
+
+    Attributes:
+        outputs: each output's place among the sizes, which gives its rows, and its width.
+        uses: for each output, the operands that it depends on.
+        features: the name of each operand whose zeros may be skipped.
+    """
+
+    by_name: ClassVar[dict[str, type["Operator"]]] = {}
+    outputs: Sequence[tuple[int, int]]
+    uses: Sequence[Sequence[int]]
+
+    def __init_subclass__(cls, name: str) -> None:
+        Operator.by_name[name] = cls
+
+    def __init__(
+        self, wires: Sequence[Wire], num_types: int = 0, features: Sequence[tuple[int, str]] = ()
+    ) -> None:
+        self.wiring = Wiring(wires, num_types) if wires else None
+        self.features = dict(features)
+
+    def topology(self, call: "Call") -> Topology | None:
+        if self.wiring is None:
+            return None
+        return cache.find(self.wiring, call.edges, call.sizes, call.scope, call.sorted_side)
+
+    def forward(self, call: "Call", operands: list[Any]) -> tuple[list[Tensor], Sequence[Tensor]]:
+        """The outputs, which the caller may edit, and what ``backward`` needs besides operands."""
+        raise NotImplementedError
+
+    def backward(
+        self,
+        call: "Call",
+        operands: list[Any],
+        saved: Sequence[Tensor],
+        grads: Grads,
+        live: tuple[bool, ...],
+        needs: tuple[bool, ...],
+    ) -> list[Tensor | None]:
+        """A gradient for exactly the operands in ``needs``, from those of the ``live`` outputs."""
+        raise NotImplementedError
+
+    def allocate(self, sizes: Sequence[int], like: Tensor, dtype: torch.dtype) -> list[Tensor]:
+        return [like.new_empty((sizes[at], width), dtype=dtype) for at, width in self.outputs]
+
+    @memoised
+    def reached(self, live: tuple[bool, ...], needs: tuple[bool, ...]) -> tuple[bool, ...]:
+        """The operands that get a gradient: as in PyG, the others get ``None`` and not zeros."""
+        used = {at for alive, uses in zip(live, self.uses) if alive for at in uses}
+        return tuple([need and at in used for at, need in enumerate(needs)])
+
+    @memoised
+    def constant_outputs(self, needs: tuple[bool, ...]) -> list[int]:
+        return [at for at, uses in enumerate(self.uses) if not any(needs[use] for use in uses)]
+
+
+@functools.lru_cache(1024)
+def operator_for(spec: Spec) -> Operator:
+    return Operator.by_name[spec[0]](*spec[1:])
+
+
+class Call:
+    """One call of an operator. It lives until its backward pass, which so has the same graph.
 
     Args:
-        compute: ``(back end, call, operands) -> outputs``, on contiguous tensors.
-        allocate: ``(call, operands) -> outputs``, empty but of the right shapes and dtypes.
-        gradient: ``(call, operands, outputs, grads, needs) -> a gradient per operand``.
-        keeps_outputs: whether ``gradient`` reads ``outputs``.
+        edges: the tensors of the operator's wiring.
+        sizes: numbers of nodes, which the operator names by their places.
+        dtype: that of the outputs.
+        scalars: the operator's floats.
+        extra: integers that are no part of the graph, such as random keys.
+        scope: see ``cache.find``.
+        sorted_side: a side by whose nodes the edges claim to be sorted.
     """
+
+    kit: ModuleType
+    topology: Any
+    working: torch.dtype  # The dtype that the kit computes in.
 
     def __init__(
         self,
-        name: str,
-        compute: Callable[[ModuleType, Call, Any], Sequence[Tensor]],
-        allocate: Callable[[Call, Any], Sequence[Tensor]],
-        gradient: Callable[..., Operands] | None = None,
-        keeps_outputs: bool = False,
+        operator: Operator,
+        edges: Sequence[Tensor],
+        sizes: Sequence[int],
+        dtype: torch.dtype,
+        scalars: Sequence[float] = (),
+        extra: Tensor | None = None,
+        scope: object = None,
+        sorted_side: int | None = None,
     ) -> None:
-        self.compute, self.allocate, self.gradient = compute, allocate, gradient
-        self.keeps_outputs = keeps_outputs
-        # Looking a plan up may wait for the device, which a CUDA graph would not replay.
-        unsafe = getattr(torch.Tag, "cudagraph_unsafe", None)
-        definition = torch.library.custom_op(
-            f"pyg_hetero_ext::{name}",
-            self._run_packed,
-            mutates_args=(),
-            schema=_SCHEMA,
-            **({"tags": (unsafe,)} if unsafe else {}),
-        )
-        definition.register_fake(lambda *packed: list(allocate(*_unpack(*packed))))
-        if gradient is not None:
-            definition.register_autograd(self._packed_backward, setup_context=self._packed_setup)
-        self.op = getattr(torch.ops.pyg_hetero_ext, name).default
+        self.operator, self.edges, self.sizes, self.dtype = operator, edges, sizes, dtype
+        self.scalars, self.extra, self.scope, self.sorted_side = scalars, extra, scope, sorted_side
+        self.sparse: dict[int, Csr] = {}
 
-    def __call__(self, call: Call, *operands: Tensor | None) -> Sequence[Tensor]:
-        if torch.compiler.is_compiling():
-            return self.op(*pack(call, operands))
-        if torch._C._are_functorch_transforms_active():
-            tensors, *rest = pack(call, operands)
-            return _Transformed.apply(self, _Opaque(rest), *tensors)
-        if call.traced or torch._C._len_torch_dispatch_stack():
-            return self.op(*pack(call, operands))
-        if torch._C._is_tracing() or forward_ad._current_level >= 0:
-            _refuse_unseen(operands)
-        if torch.is_grad_enabled():
-            for operand in operands:
-                if operand is not None and operand.requires_grad:
-                    return _Eager.apply(self, call, *operands)
-        return self.run(call, operands)
+    def forward(self, operands: Sequence[Tensor]) -> tuple[list[Tensor], Sequence[Tensor]]:
+        device, operator, dtype = (operands or self.edges)[0].device, self.operator, self.dtype
+        if (context := _context(device)) is not None:
+            with context:
+                return self.forward(operands)
+        self.device = device
+        self.kit = kit = kernels.backend(device)
+        self.working = dtype if kit.SUPPORTS_HALF else sum_dtype(dtype)
+        self.topology = operator.topology(self)
+        for at, name in operator.features.items():
+            x = operands[at]
+            if x.layout is not torch.strided or x.shape[1] >= kit.POLICY.scan_width:
+                found = non_zeros(kit, name, x, sum_dtype(dtype))
+                if found is not None:
+                    self.sparse[at] = found
+        outputs, saved = operator.forward(self, self._prepared(operands, self.sparse))
+        if outputs[0].dtype is not dtype and outputs[0].is_floating_point():
+            outputs = [out.to(dtype) for out in outputs]
+        return outputs, saved
 
-    def run(self, call: Call, operands: Operands) -> Sequence[Tensor]:
-        present = [t for t in operands if t is not None]
-        device = (present or call.graph.tensors)[0].device
-        kind = device.type
-        if torch.is_autocast_enabled(kind):
-            with torch.autocast(kind, enabled=False):
-                return self.run(call, operands)
-        if kind == "cuda" and device.index != torch.cuda.current_device():
-            with torch.cuda.device(device):
-                return self.run(call, operands)
-        backend = kernels.backend(device)
-        skipped = 0 if call.features is None else 1  # Features reads its tensor itself.
-        dense = [None if t is None else _in_memory(t) for t in operands[skipped:]]
-        if backend.SUPPORTS_HALF or _HALF.isdisjoint([t.dtype for t in present[skipped:]]):
-            return self.compute(backend, call, [*operands[:skipped], *dense])
-        dense = [t.float() if t is not None and t.dtype in _HALF else t for t in dense]
-        results = self.compute(backend, call, [*operands[:skipped], *dense])
-        outputs = self.allocate(call, operands)
-        return [out.copy_(result) for out, result in zip(outputs, results, strict=True)]
+    def backward(
+        self, operands: Sequence[Tensor], saved: Sequence[Tensor], grads: Grads, needs: Any
+    ) -> list[Tensor | None]:
+        if (context := _context(self.device)) is not None:
+            with context:
+                return self.backward(operands, saved, grads, needs)
+        live = tuple([grad is not None for grad in grads])
+        needs = self.operator.reached(live, needs)
+        if True not in needs:
+            return [None] * len(needs)
+        sparse = self.sparse and {at: x for at, x in self.sparse.items() if not needs[at]}
+        given = iter(self._prepared([grad for grad in grads if grad is not None], {}))
+        grads = [next(given) if alive else None for alive in live]
+        operands = self._prepared(operands, sparse)
+        return self.operator.backward(self, operands, saved, grads, live, needs)
 
-    def _run_packed(self, *packed: Any) -> list[Tensor]:
-        call, operands = _unpack(*packed)
-        if call.features is not None:
-            call = call._replace(features=redeem(call.features))
-        return list(self.run(call, operands))
+    def _prepared(self, tensors: Sequence[Tensor], sparse: dict[int, Csr]) -> list[Any]:
+        """Kernels read raw memory. A gradient may be sparse, own no memory, or negate its own."""
+        any_dtype = self.kit.SUPPORTS_HALF
+        if (
+            not sparse
+            and set(map(_layout_of, tensors)) <= _STRIDED
+            and all(map(Tensor.is_contiguous, tensors))
+            and all(map(Tensor.data_ptr, tensors))
+            and not any(map(Tensor.is_neg, tensors))
+            and (any_dtype or set(map(_dtype_of, tensors)) <= {self.working})
+        ):
+            return list(tensors)
+        return [
+            sparse.get(at) or _in_memory(tensor, tensor.dtype if any_dtype else self.working)
+            for at, tensor in enumerate(tensors)
+        ]
 
-    def _packed_setup(self, ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        tensors, *ctx.rest = inputs
-        ctx.num_inputs = len(tensors)
-        ctx.save_for_backward(*tensors, *(output if self.keeps_outputs else ()))
+    def plain(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs again, in operations that autograd can follow."""
+        from pyg_hetero_ext.kernels import plain
 
-    def _packed_backward(self, ctx: Any, grads: Operands) -> tuple[Any, ...]:
-        # Lists of numbers take a list of Nones.
-        rest = [[None] * len(n) if isinstance(n, list) else None for n in ctx.needs_input_grad[1:]]
-        return self.packed_gradient(ctx, grads, ctx.needs_input_grad[0]), *rest
-
-    def packed_gradient(self, ctx: Any, grads: Operands, needs: Sequence[bool]) -> Operands:
-        assert self.gradient is not None
-        saved = ctx.saved_tensors
-        call, operands = _unpack(saved[: ctx.num_inputs], *ctx.rest)
-        first = ctx.num_inputs - sum([t is not None for t in operands])
-        given = iter(needs[first:])
-        needs = [t is not None and next(given) for t in operands]
-        found = self.gradient(call, operands, saved[ctx.num_inputs :], grads, needs)
-        present = [grad for grad, t in zip(found, operands, strict=True) if t is not None]
-        return [None] * first + present
+        twin = Call(self.operator, self.edges, self.sizes, self.dtype, self.scalars, self.extra)
+        twin.kit, twin.working, twin.device = plain, sum_dtype(self.dtype), self.device
+        # A copy, since tables that are derived under a torch.func transform must not be cached.
+        twin.topology = self.topology and self.topology.with_index(self.topology.index)
+        given = [densify(operand).to(twin.working).contiguous() for operand in operands]
+        return [out.to(self.dtype) for out in self.operator.forward(twin, given)[0]]
 
 
-def _refuse_unseen(operands: Operands) -> None:
-    """These two would not notice what a kernel does, and give wrong numbers."""
-    if torch.jit.is_tracing():
-        raise NotImplementedError("pyg_hetero_ext does not support torch.jit; use torch.export")
-    if any(t is not None and forward_ad.unpack_dual(t).tangent is not None for t in operands):
-        raise NotImplementedError("pyg_hetero_ext does not support forward-mode differentiation")
+_STRIDED = {torch.strided}
 
 
-def _in_memory(tensor: Tensor) -> Tensor:
-    """Kernels read raw memory. A gradient may be sparse, own no memory, or negate its own."""
-    if tensor.is_contiguous() and tensor.data_ptr() and not tensor.is_neg():
-        return tensor
-    return tensor.to_dense().clone(memory_format=torch.contiguous_format)
+def _in_memory(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    tensor = tensor if tensor.layout is torch.strided else tensor.to_dense()
+    if tensor.numel() and (tensor.is_neg() or not tensor.data_ptr()):
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    return tensor.to(dtype).contiguous()
 
 
-def pack(call: Call, operands: Operands) -> tuple[Any, ...]:
-    """The arguments of the custom op."""
-    present = [int(t is not None) for t in operands]
-    ticket = None if call.features is None else ticket_for(call.features)
-    reading = _DENSE if call.features is None else _SCANNED if ticket is None else _TICKETED
-    flags = [reading, len(operands), *present, *call.flags]
-    tensors = [*call.graph.tensors, *[t for t in (ticket, *operands) if t is not None]]
-    return (tensors, *call.graph.pack(), flags, [float(s) for s in call.scalars])
-
-
-def _unpack(
-    tensors: Sequence[Tensor], layout: list[int], names: str, flags: list[int], scalars: list[float]
-) -> tuple[Call, Operands]:
-    reading, count, *flags = flags
-    has_ticket = reading == _TICKETED
-    first = len(tensors) - sum(flags[:count])
-    given = iter(tensors[first:])
-    operands = [next(given) if present else None for present in flags[:count]]
-    graph = Graph.unpack(tensors[: first - has_ticket], layout, names)
-    ticket = tensors[first - 1] if has_ticket else None
-    features = None if reading == _DENSE else Features(tensors[first], ticket)
-    return Call(graph, tuple(flags[count:]), tuple(scalars), features, traced=True), operands
-
-
-class _Eager(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, operator: Operator, call: Call, *operands: Tensor | None) -> Any:
-        outputs = operator.run(call, operands)
-        ctx.operator, ctx.call, ctx.num_inputs = operator, call, len(operands)
-        ctx.save_for_backward(*operands, *(outputs if operator.keeps_outputs else ()))
-        ctx.set_materialize_grads(False)
-        return tuple(outputs)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        saved, count = ctx.saved_tensors, ctx.num_inputs
-        needs = ctx.needs_input_grad[2:]
-        return (
-            None,
-            None,
-            *ctx.operator.gradient(ctx.call, saved[:count], saved[count:], grads, needs),
-        )
-
-
-class _Opaque:
-    """Keeps ``torch.func`` from looking inside a list."""
-
-    def __init__(self, items: list[Any]) -> None:
-        self.items = items
-
-
-class _Transformed(torch.autograd.Function):
-    @staticmethod
-    def forward(operator: Operator, rest: _Opaque, *tensors: Tensor) -> Any:
-        return tuple(operator.op(list(tensors), *rest.items))
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        ctx.operator, rest, *tensors = inputs
-        ctx.operator._packed_setup(ctx, (tensors, *rest.items), output)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor | None) -> Any:
-        return None, None, *ctx.operator.packed_gradient(ctx, grads, ctx.needs_input_grad[2:])
+def _context(device: torch.device) -> Any:
+    """What kernels must run within, if anything: no autocast, and their own GPU."""
+    kind = device.type
+    if torch.is_autocast_enabled(kind):
+        return torch.autocast(kind, enabled=False)
+    if kind == "cuda" and device.index != torch.cuda.current_device():
+        return torch.cuda.device(device)
+    return None

@@ -208,7 +208,7 @@ def _launch(
     sources, heads, channels = values.shape
     check_shape(logits.src, sources, heads)
     if logits.edge is not None:
-        check_shape(logits.edge, matrix.num_entries, heads)
+        check_shape(logits.edge, logits.num_edges, heads)
     threads = 1 if tasks == 1 else torch.get_num_threads()
     size = arrays * (matrix.longest + 1) * REGISTER_BYTES // values.itemsize
     shared = (matrix.ptr, matrix.col, matrix.edge, values, *logits[:3], logits.keys)

@@ -2,23 +2,17 @@
 
 from typing import Any
 
-from pyg_hetero_ext.kernels.numba_kernels.launch import Floats
 from pyg_hetero_ext.kernels.numba_kernels.simd import (
     full,
     helper,
     load,
     over_strips,
     routine,
-    store,
+    write,
 )
 
 ROWS = 6
 _LONGEST_SUM = 512  # Longer running sums lose digits.
-
-
-@helper
-def _write(out: Floats, total: Any, strip: Any, add: bool) -> None:
-    store(out, total + load(out, strip) if add else total, strip)
 
 
 @helper
@@ -39,17 +33,17 @@ def _strip(
             sum4, sum5 = sum4 + factor * left[at4], sum5 + factor * left[at5]
             left, right = left + a_step, right + b_row
         target = out_cells + (row * out_row + first)
-        _write(target, sum0, strip, add)
+        write(target, sum0, strip, add)
         if last >= 1:
-            _write(target + out_row, sum1, strip, add)
+            write(target + out_row, sum1, strip, add)
         if last >= 2:
-            _write(target + 2 * out_row, sum2, strip, add)
+            write(target + 2 * out_row, sum2, strip, add)
         if last >= 3:
-            _write(target + 3 * out_row, sum3, strip, add)
+            write(target + 3 * out_row, sum3, strip, add)
         if last >= 4:
-            _write(target + 4 * out_row, sum4, strip, add)
+            write(target + 4 * out_row, sum4, strip, add)
         if last >= 5:
-            _write(target + 5 * out_row, sum5, strip, add)
+            write(target + 5 * out_row, sum5, strip, add)
 
 
 _strips = over_strips(_strip)

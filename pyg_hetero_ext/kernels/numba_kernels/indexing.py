@@ -1,130 +1,147 @@
-"""The sorts and selections that plans are made of. Ids are bounded, so sorting is counting."""
+"""Sorting a graph's edges. Ids are bounded, so sorting is counting."""
 
+from array import array
 from typing import Any
 
 import torch
 from numba import int64
 from torch import Tensor
 
-from pyg_hetero_ext.kernels.csr import Csr, Grouping
-from pyg_hetero_ext.kernels.numba_kernels.launch import Floats, Ints, Kernel
+from pyg_hetero_ext.kernels.csr import INDEX_LIMIT
+from pyg_hetero_ext.kernels.numba_kernels.launch import Ints, Kernel, Longs, at_address
 from pyg_hetero_ext.kernels.numba_kernels.simd import given, helper
-from pyg_hetero_ext.kernels.numba_kernels.sparse import first_row
-from pyg_hetero_ext.kernels.numba_kernels.threads import count_tasks
+from pyg_hetero_ext.kernels.numba_kernels.threads import count_threads
+
+_MOST_COUNTERS = 2**18  # They should stay in the cache.
+_GROUP, _SORT, _PAIR = range(3)
 
 
 @helper
-def _count(ptr: Ints, keys: Ints, count: int, bound: int) -> None:
-    """``ptr[key + 1]`` becomes the start of that key's run; filling the runs makes it the end."""
-    for key in range(bound + 1):
-        ptr[key] = 0
+def _group(edge: Ints, starts: Longs, edge_type: Longs, count: int, relations: int) -> bool:
+    """Lists the edges by relation, and fills ``starts``. False if a relation is out of range."""
+    for relation in range(relations + 1):
+        starts[relation] = 0
     for at in range(count):
-        ptr[keys[at] + 1] += 1
+        if not 0 <= edge_type[at] < relations:
+            return False
+        starts[edge_type[at] + 1] += 1
     total = 0
-    for key in range(1, bound + 1):
-        ptr[key], total = total, total + ptr[key]
+    for relation in range(1, relations + 1):
+        starts[relation], total = total, total + starts[relation]
+    for at in range(count):  # This turns the start of each run into its end.
+        place = starts[edge_type[at] + 1]
+        edge[place], starts[edge_type[at] + 1] = at, place + 1
+    return True
 
 
 @helper
-def _claim(ptr: Ints, key: int) -> int:
-    place = ptr[key + 1]
-    ptr[key + 1] = place + 1
-    return place
+def _radix_sort(
+    edge: Ints, spare: Ints, counters: Ints, room: int, node: Longs, count: int, largest: int
+) -> None:
+    """Sorts ``edge`` by ``node[edge]``, in as few passes as about ``2 * count`` counters allow."""
+    bits, most = 1, 4
+    while largest >> bits:
+        bits += 1
+    while 2 << most <= min(2 * count, room):
+        most += 1
+    passes = (bits + most - 1) // most
+    digit = (bits + passes - 1) // passes
+    source, target, mask = edge, spare, (1 << digit) - 1
+    for shift in range(0, passes * digit, digit):
+        for key in range(mask + 1):
+            counters[key] = 0
+        for at in range(count):
+            counters[node[source[at]] >> shift & mask] += 1
+        total = 0
+        for key in range(mask + 1):
+            counters[key], total = total, total + counters[key]
+        for at in range(count):
+            key = node[source[at]] >> shift & mask
+            target[counters[key]] = source[at]
+            counters[key] += 1
+        source, target = target, source
+    for at in range(count if passes & 1 else 0):
+        edge[at] = spare[at]
+
+
+@helper
+def _sort_side(
+    rows: Ints, slot_of: Ints, counters: Ints, room: int, node: Longs, edge_starts: Longs,
+    summary: Longs, count: int, relations: int,
+) -> None:  # fmt: skip
+    """``summary`` gets the slots' starts, the bounds, and the longest slot or, for bad ids, -1."""
+    stride, slots = count + 1, 0
+    slot_node, ptr, spare, edge = rows, rows + stride, rows + 2 * stride, rows + 3 * stride
+    for relation in range(relations):
+        first, stop = edge_starts[relation], edge_starts[relation + 1]
+        largest, least, in_order = -1, 0, True
+        for at in range(first, stop):
+            current = node[edge[at]]
+            in_order &= current >= largest
+            largest, least = max(largest, current), min(least, current)
+        if least < 0 or largest >= INDEX_LIMIT:
+            summary[2 * relations + 1] = -1
+            return
+        if not in_order:
+            _radix_sort(edge + first, spare + first, counters, room, node, stop - first, largest)
+        summary[relation], summary[relations + 1 + relation], previous = slots, largest + 1, -1
+        for at in range(first, stop):
+            current = node[edge[at]]
+            slot_node[slots], ptr[slots] = current, at
+            slots, previous = slots + (current != previous), current
+            slot_of[edge[at]] = slots - 1
+    ptr[slots], summary[relations], longest = count, slots, 0
+    for slot in range(slots):
+        longest = max(longest, ptr[slot + 1] - ptr[slot])
+    summary[2 * relations + 1] = longest
 
 
 @Kernel
 def _sort(
-    _: int, __: int, ptr: Ints, new_col: Ints, new_value: Floats, new_edge: Ints,
-    row: Ints, col: Ints, value: Floats, edge: Ints, count: int, num_rows: int,
+    task: int, _: int, index: Ints, scratch: Ints, pairs_at: int, edge_type_at: int,
+    summary_at: int, count: int, relations: int, room: int, first_step: int, last_step: int,
+    sides: int,
 ) -> None:  # fmt: skip
-    _count(ptr, row, count, num_rows)
-    for at in range(count):
-        place = _claim(ptr, row[at])
-        new_col[place] = col[at]
-        if given(value):
-            new_value[place] = value[at]
-        if given(edge):
-            new_edge[place] = edge[at]
+    pairs, edge_type = at_address(pairs_at, int64(0)), at_address(edge_type_at, int64(0))
+    edge_starts, stride, part = at_address(summary_at, int64(0)), count + 1, 2 * relations + 2
+    summary, edge = edge_starts + (relations + 1), index + 3 * stride
+    for step in range(first_step, last_step + 1):
+        if step == _GROUP:
+            if given(edge_type) and not _group(edge, edge_starts, edge_type, count, relations):
+                summary[part - 1] = -1
+            for at in range(count):
+                edge[at] = edge[4 * stride + at] = edge[at] if given(edge_type) else at
+        for side in range(task, task + sides):
+            rows, own = index + 4 * side * stride, scratch + side * (count + room)
+            if min(summary[part - 1], summary[2 * part - 1]) < 0:
+                return
+            if step == _SORT:
+                node, found = pairs + side * count, summary + side * part
+                _sort_side(rows, own, own + count, room, node, edge_starts, found, count, relations)
+            other = scratch + (1 - side) * (count + room)
+            for at in range(count if step == _PAIR else 0):
+                rows[2 * stride + at] = other[rows[3 * stride + at]]
 
 
-def _blank(ptr: Tensor, count: int, like: tuple[Any, ...], num_cols: int) -> Csr:
-    col, value, edge = like
-    value, edge = (None if t is None else t.new_empty(count) for t in (value, edge))
-    return Csr(ptr, col.new_empty(count), num_cols, value, edge)
-
-
-def _dtype(value: Tensor | None) -> torch.dtype:
-    return torch.float32 if value is None else value.dtype
-
-
-def sort_entries(
-    row: Tensor, col: Tensor, shape: tuple[int, int], value: Tensor | None, edge: Tensor | None
-) -> Csr:
-    count = row.numel()
-    out = _blank(row.new_empty(shape[0] + 1), count, (col, value, edge), shape[1])
-    tensors = (out.ptr, out.col, out.value, out.edge, row, col, value, edge)
-    _sort(1, _dtype(value), tensors, count, shape[0])
-    return out
-
-
-@Kernel
-def _select(
-    task: int, _: int, new_ptr: Ints, new_col: Ints, new_value: Floats, new_edge: Ints,
-    rows: Ints, ptr: Ints, col: Ints, value: Floats, edge: Ints, tasks: int, count: int,
-) -> None:  # fmt: skip
-    start, stop = first_row(task, tasks, new_ptr, count), first_row(task + 1, tasks, new_ptr, count)
-    for row in range(start, stop):
-        place, shift = int64(new_ptr[row]), ptr[rows[row]] - new_ptr[row]
-        while place < new_ptr[row + 1]:
-            new_col[place] = col[place + shift]
-            if given(value):
-                new_value[place] = value[place + shift]
-            if given(edge):
-                new_edge[place] = edge[place + shift]
-            place += 1
-
-
-def select_rows(matrix: Csr, rows: Tensor, ptr: Tensor, total: int) -> Csr:
-    entries = (matrix.col, matrix.value, matrix.edge)
-    out = _blank(ptr, total, entries, matrix.num_cols)
-    tasks = count_tasks(out.num_entries + 8 * out.num_rows)
-    tensors = (ptr, out.col, out.value, out.edge, rows.int(), matrix.ptr, *entries)
-    _select(tasks, _dtype(matrix.value), tensors, tasks, out.num_rows)
-    return out
-
-
-@Kernel
-def _group(
-    _: int, __: int, ptr: Ints, order: Ints, group_relation: Ints, group_node: Ints,
-    per_relation: Ints, node_ptr: Ints, relation_ptr: Ints, relation: Ints, node: Ints,
-    count: int, num_relations: int, num_nodes: int,
-) -> None:  # fmt: skip
-    by_node, sorted_node = ptr, group_node  # Borrowed until the last pass fills them.
-    _count(node_ptr, node, count, num_nodes)
-    for edge in range(count):
-        place = _claim(node_ptr, node[edge])
-        by_node[place], group_relation[place] = edge, node[edge]
-    _count(relation_ptr, relation, count, num_relations)
-    for at in range(count):
-        place = _claim(relation_ptr, relation[by_node[at]])
-        order[place], sorted_node[place] = by_node[at], group_relation[at]
-    groups = 0
-    for kind in range(num_relations):
-        before, previous = groups, -1
-        for at in range(relation_ptr[kind], relation_ptr[kind + 1]):
-            current = sorted_node[at]
-            ptr[groups], group_relation[groups], group_node[groups] = at, kind, current
-            groups, previous = groups + (current != previous), current
-        per_relation[kind] = groups - before
-    ptr[groups], relation_ptr[0] = count, groups
-
-
-def group_pairs(relation: Tensor, node: Tensor, num_relations: int, num_nodes: int) -> Grouping:
-    count = node.numel()
-    sizes = (count + 1, count, count, count, num_relations, num_nodes + 1, num_relations + 1)
-    arrays = [node.new_empty(size) for size in sizes]
-    _group(1, torch.float32, (*arrays, relation, node), count, num_relations, num_nodes)
-    ptr, order, relation, node, per_relation = arrays[:5]
-    groups = int(arrays[6][0])
-    members = Csr(ptr[: groups + 1], order, count)
-    return Grouping(members, relation[:groups], node[:groups], per_relation)
+def sort_edges(
+    pairs: Tensor, edge_starts: list[int], edge_type: Tensor | None, sorted_side: int | None = None
+) -> tuple[Any, ...] | None:
+    """As the torch kernel does. It needs no ``sorted_side``, since it notices sorted relations."""
+    count, relations = pairs.shape[1], len(edge_starts) - 1
+    room, part = min(2 * count + 16, _MOST_COUNTERS), 2 * relations + 2
+    index = torch.empty(2, 4, count + 1, dtype=torch.int32, device="cpu")
+    tensors = (index, index.new_empty(2 * (count + room)))
+    summary = array("q", edge_starts + [0] * (2 * part))
+    types = 0 if edge_type is None else edge_type.data_ptr()
+    numbers = (pairs.data_ptr(), types, summary.buffer_info()[0], count, relations, room)
+    if count_threads(4 * count) == 1:
+        _sort(1, torch.float32, tensors, *numbers, _GROUP, _PAIR, 2)
+    else:
+        for step in (_GROUP, _SORT, _PAIR):
+            _sort(1 if step == _GROUP else 2, torch.float32, tensors, *numbers, step, step, 1)
+    found, cut = summary.tolist(), relations + 1
+    src, dst = found[cut : cut + part], found[cut + part :]
+    if src[-1] < 0 or dst[-1] < 0:
+        return None
+    bounds = [src[cut:-1], dst[cut:-1]]
+    return index, found[:cut], [src[:cut], dst[:cut]], bounds, [src[-1], dst[-1]]

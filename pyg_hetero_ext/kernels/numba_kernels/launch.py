@@ -13,12 +13,13 @@ from torch import Tensor
 
 from pyg_hetero_ext.kernels.numba_kernels.compiler import c_function
 from pyg_hetero_ext.kernels.numba_kernels.simd import Pointer
-from pyg_hetero_ext.kernels.numba_kernels.threads import MAX_ARGUMENTS, Job, run
+from pyg_hetero_ext.kernels.numba_kernels.threads import MAX_ARGUMENTS, Launch, run
 
 # In a kernel, pointers; its caller passes contiguous tensors, or None. Floats share one dtype.
 Floats = Annotated[Any, "floats"]
 Ints = Annotated[Any, "int32"]
 Doubles = Annotated[Any, "float64"]
+Longs = Any  # Not an argument: kernels get tables of int64 by their address.
 Real = Annotated[Any, "the bits of a float"]
 
 
@@ -31,6 +32,15 @@ def real(_: Any, bits: Any) -> Any:
     """The float that a caller passed for an argument annotated ``Real``."""
     return types.float64(bits), lambda _, builder, __, values: builder.bitcast(
         values[0], ir.DoubleType()
+    )
+
+
+@intrinsic
+def at_address(_: Any, address: Any, like: Any) -> Any:
+    """A pointer to elements of the type of ``like``, which is a number or a pointer."""
+    kind = like if isinstance(like, Pointer) else Pointer(like)
+    return kind(types.int64, like), lambda context, builder, _, values: builder.inttoptr(
+        values[0], context.get_value_type(kind)
     )
 
 
@@ -88,6 +98,6 @@ class Kernel:
                     f"Expected a contiguous {expected} tensor on the CPU, got one of "
                     f"{tensor.dtype} on {tensor.device} with the strides {tensor.stride()}"
                 )
-        job = Job()
-        layout.pack_into(job, 0, 0, 0, tasks, address, *pointers, *numbers)
-        run(job, 1 if tasks < 2 else threads or torch.get_num_threads())
+        launch = Launch()
+        layout.pack_into(launch, 0, 0, 0, tasks, address, *pointers, *numbers)
+        run(launch, 1 if tasks < 2 else threads or torch.get_num_threads())

@@ -236,6 +236,17 @@ def store(_: Any, pointer: Any, vector: Any, span: Any) -> Any:
     return types.none(pointer, vector, span), lower
 
 
+@helper
+def write(out: Any, vector: Any, span: Any, add: bool) -> None:
+    store(out, vector + load(out, span) if add else vector, span)
+
+
+@intrinsic
+def one(_: Any, pointer: Any) -> Any:
+    """The number one, in the type of the pointer's elements."""
+    return pointer.dtype(pointer), lambda context, *_: context.get_constant(pointer.dtype, 1)
+
+
 @intrinsic
 def full(_: Any, value: Any, span: Any) -> Any:
     def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from numba import int64
+from numba import boolean, int64
 from torch import Tensor
 
 from pyg_hetero_ext.kernels.csr import Csr
@@ -11,6 +11,7 @@ from pyg_hetero_ext.kernels.numba_kernels.launch import (
     Floats,
     Ints,
     Kernel,
+    at_address,
     check_shape,
 )
 from pyg_hetero_ext.kernels.numba_kernels.simd import (
@@ -20,17 +21,18 @@ from pyg_hetero_ext.kernels.numba_kernels.simd import (
     if_less,
     lanes,
     load,
+    one,
     over_strips,
     prefetch,
     routine,
     span,
-    store,
     sum_lanes,
+    write,
 )
 from pyg_hetero_ext.kernels.numba_kernels.threads import count_tasks
+from pyg_hetero_ext.policy import NUMBA as POLICY
 
-# Up to this many float32 terms, a running sum stays within 1e-5 even if all terms are equal.
-_LONGEST_SUM = 256
+_LONGEST_SUM = POLICY.longest_sum  # Compiled in.
 _ROW_COST, _AHEAD = 2, 12
 
 
@@ -54,24 +56,26 @@ def row_work(matrix: Csr, width: int) -> int:
 
 @helper
 def _sum_strip(
-    strip: Any, first: int, out: Floats, x: Floats, width: int, entries: Any, start: int, stop: int
+    strip: Any, first: int, out: Any, x: Floats, width: int, entries: Any, start: int, stop: int
 ) -> None:
-    _, col, value, edge, weight, last = entries
+    (target, scale, add), (_, col, via, value, col_scale, edge, weight, last) = out, entries
     total = lost = full(0, strip)
     while True:
         part, end = lost, min(start + _LONGEST_SUM, stop)
         for entry in range(start, end):
-            ahead = x + (col[min(entry + _AHEAD, last)] * width + first)
+            row, ahead = col[entry], col[min(entry + _AHEAD, last)]
+            factor = scale * col_scale[row] if given(col_scale) else scale
+            if given(via):
+                row, ahead = via[row], via[ahead]
             for line in range(0, lanes(strip), 16):
-                prefetch(ahead + line)
-            term = load(x + (col[entry] * width + first), strip)
+                prefetch(x + (ahead * width + first + line))
             if given(value):
-                term = term * value[entry]
+                factor *= value[entry]
             if given(weight):
-                term = term * weight[edge[entry]]
-            part = part + term
+                factor *= weight[edge[entry]]
+            part = part + load(x + (row * width + first), strip) * factor
         if end == stop:
-            store(out + first, total + part, strip)
+            write(target + first, total + part, strip, add)
             return
         # Kahan's summation of the parts of a hub. An infinite total has nothing to make up for.
         grown = total + part
@@ -83,35 +87,46 @@ _sum_strips = over_strips(_sum_strip)
 
 
 @routine
-def sum_rows(out: Floats, x: Floats, width: int, entries: Any, start: int, stop: int) -> None:
-    """Writes the rows ``start`` to ``stop`` of a sparse product from ``out`` on.
+def sum_rows(out: Any, x: Floats, width: int, entries: Any, start: int, stop: int) -> None:
+    """The rows ``start`` to ``stop`` of a sparse product. Optional arrays may be null.
 
-    ``entries`` holds ``ptr``, ``col``, ``value``, ``edge``, the weights and the last entry.
+    Args:
+        out: the result; each row's place in it, or else they go from its start on; each row's
+            factor; and whether to add to what is there.
+        entries: ``ptr`` and ``col``; the row of ``x`` for each column; a factor for each entry,
+            and one for each column; ``edge`` and a factor for each edge; and the last entry.
     """
-    ptr = entries[0]
+    (cells, place, scale, add), ptr = out, entries[0]
     for row in range(start, stop):
-        target = out + (row - start) * width
-        _sum_strips(x, width, (target, x, width, entries, int64(ptr[row]), int64(ptr[row + 1])))
+        target = cells + (place[row] if given(place) else row - start) * width
+        result = (target, scale[row] if given(scale) else one(x), add)
+        _sum_strips(x, width, (result, x, width, entries, int64(ptr[row]), int64(ptr[row + 1])))
+
+
+@routine
+def copy_rows(out: Any, x: Floats, width: int, pick: Ints, start: int, stop: int) -> None:
+    """The rows ``pick[start:stop]`` of ``x``, or just those rows; ``out`` as for ``sum_rows``."""
+    cells, place, scale, add = out
+    for row in range(start, stop):
+        target = cells + (place[row] if given(place) else row - start) * width
+        source = x + (pick[row] if given(pick) else row) * width
+        ahead = x + pick[min(row + _AHEAD, stop - 1)] * width if given(pick) else source
+        factor = scale[row] if given(scale) else one(x)
+        for first in range(0, width, lanes(x)):
+            strip = span(x, width - first)
+            prefetch(ahead + first)
+            write(target + first, load(source + first, strip) * factor, strip, add)
 
 
 @Kernel
 def _spmm(
-    task: int,
-    _: int,
-    out: Floats,
-    x: Floats,
-    ptr: Ints,
-    col: Ints,
-    value: Floats,
-    edge: Ints,
-    weight: Floats,
-    tasks: int,
-    num_rows: int,
-    width: int,
-) -> None:
+    task: int, _: int, out: Floats, x: Floats, ptr: Ints, col: Ints, value: Floats, edge: Ints,
+    weight: Floats, tasks: int, num_rows: int, width: int,
+) -> None:  # fmt: skip
     start, stop = first_row(task, tasks, ptr, num_rows), first_row(task + 1, tasks, ptr, num_rows)
-    entries = (ptr, col, value, edge, weight, ptr[num_rows] - 1)
-    sum_rows(out + start * width, x, width, entries, start, stop)
+    no_ints, no_floats = at_address(0, ptr), at_address(0, x)
+    entries = (ptr, col, no_ints, value, no_floats, edge, weight, ptr[num_rows] - 1)
+    sum_rows((out + start * width, no_ints, no_floats, boolean(False)), x, width, entries, start, stop)
 
 
 def spmm(matrix: Csr, x: Tensor, weight: Tensor | None = None) -> Tensor:

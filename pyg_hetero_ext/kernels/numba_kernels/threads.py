@@ -16,10 +16,10 @@ from numba.extending import intrinsic
 
 from pyg_hetero_ext.kernels.numba_kernels.compiler import c_function
 from pyg_hetero_ext.kernels.numba_kernels.simd import Pointer
+from pyg_hetero_ext.policy import NUMBA as POLICY
 
 MAX_ARGUMENTS = 36
-Job = ctypes.c_int64 * (4 + MAX_ARGUMENTS)
-_TASK_WORK = 2**14  # Vector operations, a few microseconds' worth: less is not worth a thread.
+Launch = ctypes.c_int64 * (4 + MAX_ARGUMENTS)
 _TASKS_PER_THREAD = 8
 
 
@@ -44,12 +44,12 @@ def _call(_: Any, address: Any, task: Any, worker: Any, arguments: Any) -> Any:
     return types.none(address, task, worker, arguments), lower
 
 
-def _work(job: Any) -> None:
-    """``job`` holds the next task, the next worker, the tasks, the kernel and its arguments."""
-    worker, task = _draw(job + 1), _draw(job)
-    while task < job[2]:
-        _call(job[3], task, worker, job + 4)
-        task = _draw(job)
+def _work(launch: Any) -> None:
+    """``launch`` holds the next task, the next worker, the tasks, the kernel and its arguments."""
+    worker, task = _draw(launch + 1), _draw(launch)
+    while task < launch[2]:
+        _call(launch[3], task, worker, launch + 4)
+        task = _draw(launch)
 
 
 @functools.cache
@@ -79,20 +79,20 @@ def _pool(threads: int) -> ThreadPoolExecutor:
 
 def count_tasks(work: int) -> int:
     """How many tasks to make of this many vector operations."""
-    if work < 2 * _TASK_WORK:
+    if work < 2 * POLICY.task_work:
         return 1
-    return min(work // _TASK_WORK, _TASKS_PER_THREAD * torch.get_num_threads())
+    return min(work // POLICY.task_work, _TASKS_PER_THREAD * torch.get_num_threads())
 
 
 def count_threads(work: int) -> int:
     """One or all: an OpenMP team of another size would have to be built anew."""
-    return 1 if work < 2 * _TASK_WORK else torch.get_num_threads()
+    return 1 if work < 2 * POLICY.task_work else torch.get_num_threads()
 
 
-def run(job: Any, threads: int) -> None:
+def run(launch: Any, threads: int) -> None:
     if threads == 1:
-        _serial()(job)
+        _serial()(launch)
     elif parallel := _openmp():
-        parallel(_worker().address, job, threads, 0)
+        parallel(_worker().address, launch, threads, 0)
     else:
-        list(_pool(threads).map(_serial(), [job] * threads))
+        list(_pool(threads).map(_serial(), [launch] * threads))

@@ -149,7 +149,7 @@ def _coefficients(topology: Any, scales: Scales, edge_weight: Tensor | None) -> 
 
 
 def _cast(table: Any, dtype: torch.dtype) -> Any:
-    return table if isinstance(table, Csr) else table.to(dtype)
+    return table if isinstance(table, Csr) else table.to(dtype).flatten(1)
 
 
 def linear_forward(
@@ -165,7 +165,7 @@ def linear_forward(
     """The outputs of the layout's jobs, in ``dtype``. Each may be edited in place.
 
     Args:
-        operands: contiguous float tensors of any dtype. A source that needs no gradient and meets
+        operands: contiguous float tensors of any dtype; a source's rows may have several axes. One that needs no gradient and meets
             weights of one block may be a ``Csr``, whose values are float32 or float64.
         rows: each output's rows.
         edge_weight: [edges] in the caller's order, float32 or float64; for jobs along edges.
@@ -199,7 +199,6 @@ def linear_backward(
     scales: Scales,
     edge_weight: Tensor | None,
     wants_edges: bool = False,
-    onto: dict[int, Tensor] | None = None,
 ) -> tuple[list[Tensor | None], Tensor | None]:
     """The gradients of the operands, and of ``edge_weight``; no two of them overlap.
 
@@ -208,9 +207,8 @@ def linear_backward(
 
     Args:
         grads: contiguous, by output; may be ``None`` where no job writes.
-        onto: by operand, a tensor in ``dtype`` to add that table of slots' gradient to.
     """
-    found: list[Any] = [(onto or {}).get(at) for at in range(len(operands))]
+    found: list[Any] = [None] * len(operands)
     crossing = any(map(crosses, layout.jobs))
     coefficient = _coefficients(topology, scales, edge_weight) if crossing else None
     to_edges = torch.zeros_like(edge_weight) if wants_edges and edge_weight is not None else None
@@ -227,8 +225,8 @@ def linear_backward(
             flipped = None if weight is None else weight.mT
             if needs[job.source]:
                 if found[job.source] is None:
-                    found[job.source] = torch.zeros_like(source)
-                route.add(job.reads, route.multiply(right, flipped), found[job.source])
+                    found[job.source] = torch.zeros_like(operands[job.source], dtype=dtype)
+                route.add(job.reads, route.multiply(right, flipped), found[job.source].flatten(1))
             if to_edges is not None and crosses(job):
                 near, far = (left, grad) if route.side == job.reads & 1 else (right, source)
                 products = route.multiply(near, weight if near is left else flipped)

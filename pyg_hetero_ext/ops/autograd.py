@@ -1,0 +1,136 @@
+"""A call as one autograd node, in eager code and under ``torch.func``.
+
+An output that the loss does not use arrives as ``None``. Its relations are skipped, and their
+parameters get ``None``, as they do in PyG.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import Function, forward_ad
+
+from pyg_hetero_ext.ops.operator import Call, Grads
+
+
+def run(call: Call, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The call's outputs in eager code, which skips the dispatcher: it costs more than small kernels."""
+    if torch._C._is_tracing() or forward_ad._current_level >= 0:
+        _refuse_unseen(operands)
+    if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
+        return _apply(call, *operands)
+    return call.forward(operands)[0]
+
+
+def _refuse_unseen(operands: Sequence[Tensor]) -> None:
+    """These two would not notice what a kernel does, and give wrong numbers."""
+    if torch.jit.is_tracing():
+        raise NotImplementedError("pyg_hetero_ext does not support torch.jit; use torch.export")
+    if any(forward_ad.unpack_dual(operand).tangent is not None for operand in operands):
+        raise NotImplementedError("pyg_hetero_ext does not support forward-mode differentiation")
+
+
+class Fused(Function):
+    @staticmethod
+    def forward(ctx: Any, call: Call, *operands: Tensor) -> tuple[Tensor, ...]:
+        outputs, saved = call.forward(operands)
+        ctx.call, ctx.needs = call, ctx.needs_input_grad[1:]
+        ctx.save_for_backward(*operands, *saved)
+        ctx.set_materialize_grads(False)
+        if len(outputs) > 1 and False in ctx.needs:
+            constant = call.operator.constant_outputs(ctx.needs)
+            ctx.mark_non_differentiable(*map(outputs.__getitem__, constant))
+        return tuple(outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        tensors, needs = ctx.saved_tensors, ctx.needs
+        given = (tensors[: len(needs)], tensors[len(needs) :], grads, needs)
+        if torch.is_grad_enabled():
+            return None, *gradients(ctx.call, *given)
+        return None, *ctx.call.backward(*given)
+
+
+# Function.apply would look at every operand in Python, for the sake of torch.func.
+_apply = super(Function, Fused).apply
+
+
+class Transformed(Function):
+    """``torch.func`` unwraps only a node's own inputs, so the call's integers are among them."""
+
+    @staticmethod
+    def forward(call: Call, extra: Tensor | None, *tensors: Tensor) -> tuple[Tensor, ...]:
+        call.edges, call.extra = tensors[: len(call.edges)], extra
+        outputs, call.saved = call.forward(tensors[len(call.edges) :])  # type: ignore[attr-defined]
+        return tuple(outputs)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.call, ctx.first = inputs[0], 2 + len(inputs[0].edges)
+        ctx.save_for_backward(*inputs[ctx.first :])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> Any:
+        needs = ctx.needs_input_grad[ctx.first :]
+        found = gradients(ctx.call, ctx.saved_tensors, ctx.call.saved, grads, needs)
+        return *[None] * ctx.first, *found
+
+
+def gradients(
+    call: Call, operands: Sequence[Tensor], saved: Sequence[Tensor], grads: Grads, needs: Any
+) -> Grads:
+    """``call.backward``, as a node that can be differentiated again."""
+    return _Gradients.apply(_Pending(call, saved, tuple(needs)), *operands, *grads)
+
+
+class _Pending:
+    """No tuple, which ``torch.func`` would look into."""
+
+    def __init__(self, call: Call, saved: Sequence[Tensor], needs: tuple[bool, ...]) -> None:
+        self.call, self.saved, self.needs = call, saved, needs
+
+
+class _Gradients(Function):
+    @staticmethod
+    def forward(pending: _Pending, *tensors: Any) -> Any:
+        count, saved = len(pending.needs), pending.saved
+        pending.saved = ()
+        return tuple(pending.call.backward(tensors[:count], saved, tensors[count:], pending.needs))
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.pending = inputs[0]
+        ctx.save_for_backward(*inputs[1:])
+        ctx.set_materialize_grads(False)
+
+    @staticmethod
+    def backward(ctx: Any, *upstream: Tensor | None) -> Any:
+        """Differentiates the plain kernels twice, so this stores a row for each edge."""
+        call, tensors, count = ctx.pending.call, ctx.saved_tensors, len(upstream)
+        inner = [at for at, grad in enumerate(upstream) if grad is not None]
+        live = tuple([grad is not None for grad in tensors[count:]])
+        wanted = ctx.needs_input_grad[1:]
+        reached = (*call.operator.reached(live, wanted[:count]), *wanted[count:])
+        outer = [at for at, need in enumerate(reached) if need]
+        if not inner or not outer:
+            return (None,) * (1 + len(tensors))
+
+        def replaced(base: Sequence[Any], places: list[int], values: Sequence[Tensor]) -> list[Any]:
+            changes = dict(zip(places, values))
+            return [changes.get(at, tensor) for at, tensor in enumerate(base)]
+
+        def first_derivatives(*values: Tensor) -> tuple[Tensor, ...]:
+            given = replaced(tensors, outer, values)
+
+            def outputs(*operands: Tensor) -> list[Tensor]:
+                found = call.plain(replaced(given[:count], inner, operands))
+                return [out for out, alive in zip(found, live) if alive]
+
+            pull = torch.func.vjp(outputs, *[given[at] for at in inner])[1]
+            return pull([grad.to_dense() for grad in given[count:] if grad is not None])
+
+        pull = torch.func.vjp(first_derivatives, *[tensors[at] for at in outer])[1]
+        found = pull(tuple([upstream[at] for at in inner]))
+        return None, *replaced([None] * len(tensors), outer, found)

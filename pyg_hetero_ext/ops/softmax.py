@@ -1,0 +1,64 @@
+"""Edge softmax, dropout and weighted sum between the slots of the two sides.
+
+A slot with too many edges for the kernels is cut into pieces, whose results are merged here.
+"""
+
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+from pyg_hetero_ext.graph.topology import Topology
+from pyg_hetero_ext.kernels.csr import Csr, Pieces
+from pyg_hetero_ext.kernels.jobs import DST, SRC
+from pyg_hetero_ext.kernels.softmax import AttentionGrads, Logits, Softmax
+
+
+def _pieces(kit: ModuleType, matrix: Csr) -> Pieces | None:
+    limit = kit.POLICY.longest_softmax
+    return matrix.pieces(limit) if min(matrix.longest, matrix.num_entries) > limit else None
+
+
+def _merge(kit: ModuleType, pieces: Pieces, per_piece: Tensor) -> Tensor:
+    total = kit.spmm(pieces.merge, per_piece.flatten(1))
+    return total.view(total.size(0), *per_piece.shape[1:])
+
+
+def attend(
+    kit: ModuleType, topology: Topology, values: Tensor, logits: Logits
+) -> tuple[Tensor, Softmax]:
+    """[destination slots, heads, channels], from such ``values`` of the source slots."""
+    by_dst = topology.matrix(DST)
+    pieces = _pieces(kit, by_dst)
+    if pieces is None:
+        return kit.attention_forward(by_dst, values, logits)
+    owner = pieces.owner
+    logits = logits._replace(dst=logits.dst.index_select(0, owner))
+    out, stats = kit.attention_forward(pieces.matrix, values, logits)
+    peak = torch.segment_reduce(stats.peak, "max", offsets=pieces.merge.ptr, unsafe=True)
+    # A piece without edges has the peak -inf, and so no share.
+    share = (stats.peak - peak.index_select(0, owner)).exp_().mul_(stats.total)
+    total = _merge(kit, pieces, share)
+    out *= share.div_(total.index_select(0, owner)).unsqueeze(2)
+    return _merge(kit, pieces, out), Softmax(peak, total)
+
+
+def attend_backward(
+    kit: ModuleType,
+    topology: Topology,
+    values: Tensor,
+    logits: Logits,
+    out: Tensor,
+    softmax: Softmax,
+    grad: Tensor,
+) -> AttentionGrads:
+    by_src, mean_dot = topology.matrix(SRC), torch.linalg.vecdot(grad, out)
+    pieces = _pieces(kit, by_src)
+    if pieces is not None:
+        by_src, values = pieces.matrix, values.index_select(0, pieces.owner)
+        logits = logits._replace(src=logits.src.index_select(0, pieces.owner))
+    given = (by_src, topology.matrix(DST), values, logits, softmax, grad, mean_dot)
+    found = kit.attention_backward(*given)
+    if pieces is None:
+        return found
+    return found._replace(values=_merge(kit, pieces, found.values), src=_merge(kit, pieces, found.src))
