@@ -64,7 +64,7 @@ def test_an_empty_node_type():
     assert_same_model(HANConv(6, 8, METADATA), pyg.HANConv(6, 8, METADATA), x, edges)
 
 
-def test_h4_the_papers_options_and_both_levels_of_weights():
+def test_the_papers_options_and_both_levels_of_weights():
     x, edges = hetero_graph()
     conv = HANConv(6, 8, METADATA, 2, act="elu", semantic_channels=5).double()
     out, weights = conv(x, edges, return_attention_weights=True)
@@ -77,7 +77,7 @@ def test_h4_the_papers_options_and_both_levels_of_weights():
     assert_close([weights.semantic[kind] for kind in incoming], list(beta))
 
 
-def test_h4_masks_scale_messages(device):
+def test_masks_scale_messages(device):
     x, edges = hetero_graph()
     conv, kind = HANConv(6, 8, METADATA, 2).double(), ("b", "to", "c")
     masks = {kind: torch.rand(25).double() for kind in edges}
@@ -89,7 +89,7 @@ def test_h4_masks_scale_messages(device):
     assert_close(conv(data.x_dict, data.edge_index_dict)["c"], expected)
 
 
-def test_h1_a_type_that_is_never_a_destination_carries_forward():
+def test_a_type_that_is_never_a_destination_carries_forward():
     metadata = (["a", "b"], [("a", "to", "b")])
     x, edges = hetero_graph(6, metadata)
     first, second = HANConv(6, 8, metadata).double(), HANConv(8, 4, metadata).double()
@@ -97,7 +97,7 @@ def test_h1_a_type_that_is_never_a_destination_carries_forward():
     assert_close(out["a"], second.proj["a"](first.proj["a"](x["a"])))
 
 
-def test_h2_each_graph_of_a_batch_equals_its_run_alone(device):
+def test_each_graph_of_a_batch_equals_its_run_alone(device):
     graphs = [as_data(*hetero_graph(sizes={"a": n, "b": 4, "c": 3})).to(device) for n in (3, 8, 5)]
     conv, batch = HANConv(6, 8, METADATA, 2).to(device, torch.float64), Batch.from_data_list(graphs)
     out = conv(batch.x_dict, batch.edge_index_dict, batch_dict=batch.batch_dict)
@@ -105,7 +105,7 @@ def test_h2_each_graph_of_a_batch_equals_its_run_alone(device):
     assert_close(out, {kind: torch.cat([one[kind] for one in alone]) for kind in out})
 
 
-def test_h3_a_subgraph_equals_the_full_graph_given_its_weights():
+def test_a_subgraph_equals_the_full_graph_given_its_weights():
     x, edges = hetero_graph()
     conv = HANConv(6, 8, METADATA, 2).double()
     full, by_node_type, weights = conv(x, edges, True, return_attention_weights=True)
@@ -115,7 +115,7 @@ def test_h3_a_subgraph_equals_the_full_graph_given_its_weights():
         assert_close(conv(x, part, semantic_weights_dict=given)["a"][:3], full["a"][:3])
 
 
-def test_h5_early_errors_name_the_cure():
+def test_early_errors_name_the_cure():
     with pytest.raises(ValueError, match=r"heads=3 does not divide out_channels=8.* 9 would do"):
         HANConv(6, 8, METADATA, heads=3)
     x, edges = hetero_graph()
@@ -124,7 +124,7 @@ def test_h5_early_errors_name_the_cure():
         HANConv(-1, 8, METADATA).double()(x, edges)
 
 
-def test_h6_any_string_is_a_type_name():
+def test_any_string_is_a_type_name():
     names = {"a": "type", "b": "v1.0", "c": "v1#0"}
     relations = ["items", "", "x__y", "train", "论文"]
     renamed = [(names[s], name, names[d]) for (s, _, d), name in zip(METADATA[1], relations)]

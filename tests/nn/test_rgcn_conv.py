@@ -85,7 +85,7 @@ def test_fast_variant_equals_pyg():
     assert_same_model(FastRGCNConv(6, 4, 5), pyg.FastRGCNConv(6, 4, 5), *small())
 
 
-def test_r1_mean_is_per_relation_and_node_norm_is_over_all(device):
+def test_mean_is_per_relation_and_node_norm_is_over_all(device):
     x, (edge_index, edge_type) = torch.randn(500, 32), typed_edges(500, 500, 20_000, 300)
     assert_same_model(
         *both(32, 32, 300), x, edge_index, edge_type, dtype=torch.float32, device=device
@@ -96,7 +96,7 @@ def test_r1_mean_is_per_relation_and_node_norm_is_over_all(device):
     assert_close(conv(x, edge_index, edge_type), expected, torch.float32)
 
 
-def test_r2_a_false_is_sorted_changes_nothing():
+def test_a_false_is_sorted_changes_nothing():
     assert_same_model(RGCNConv(6, 4, 5, is_sorted=True), pyg.RGCNConv(6, 4, 5), *small())
 
 
@@ -126,7 +126,7 @@ EDGES, TYPES = torch.tensor([[0, 1, 2], [1, 2, 0]]), torch.tensor([0, 1, 1])
         ({"x": (None, torch.tensor([0, 1, 4]))}, IndexError, "x holds the node id 4"),
     ],
 )
-def test_r2_r3_bad_input(device, aggr, change, kind, message):
+def test_bad_input_is_an_error_that_names_the_argument(device, aggr, change, kind, message):
     given = {"x": torch.ones(3, 4), "edge_index": EDGES, "edge_type": TYPES} | change
     given = torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to(device), given)
     with pytest.raises(kind, match=message):
@@ -158,7 +158,7 @@ def test_bad_options(options, message):
         RGCNConv(6, 4, 2, **options)
 
 
-def test_r5_absent_relations_cost_no_product_and_get_zero_gradients():
+def test_absent_relations_cost_no_product_and_get_zero_gradients():
     conv, (x, edge_index, edge_type) = RGCNConv(6, 4, 100, root_weight=False).double(), small()
     with torch.no_grad():
         conv.weight[1:40] = torch.nan
@@ -171,7 +171,7 @@ def test_r5_absent_relations_cost_no_product_and_get_zero_gradients():
 
 
 @pytest.mark.parametrize("aggr", ["mean", "max"])
-def test_r6_bfloat16_and_autocast(device, aggr):
+def test_bfloat16_and_autocast(device, aggr):
     x, *edges = (t.to(device) for t in small())
     conv = RGCNConv(6, 4, 5, num_bases=2, aggr=aggr).to(device)
     expected = conv(x.float(), *edges)
@@ -185,7 +185,7 @@ def test_r6_bfloat16_and_autocast(device, aggr):
 
 
 @pytest.mark.parametrize("options", [{}, {"num_bases": 2}, {"num_blocks": 2}])
-def test_r7_lazy_sizes(options):
+def test_lazy_sizes_come_from_the_first_input(options):
     conv, x, edges = (
         RGCNConv(-1, 4, 5, **options),
         (torch.randn(17, 6), torch.randn(8, 3)),
@@ -317,7 +317,7 @@ def test_hooks_are_obeyed_and_can_be_removed(step):
     assert calls == [step]
 
 
-def test_r9_a_redefined_subclass_runs_its_own_code_and_obeys_masks():
+def test_a_redefined_subclass_runs_its_own_code_and_obeys_masks():
     graph, parent = small(), RGCNConv(6, 4, 5, root_weight=False).double()
 
     class Layer(RGCNConv):
@@ -343,7 +343,7 @@ def test_pyg_still_has_the_private_names_that_we_override_or_call():
         assert callable(vars(pyg.MessagePassing)[name])
 
 
-def test_r10_inside_pygs_own_converters():
+def test_inside_pygs_own_converters():
     x, edges = hetero_graph()
     model = pyg.to_hetero(Stack(RGCNConv(-1, 4, 1)), METADATA).double()
     out, kind = model(x, edges), ("b", "to", "c")

@@ -163,7 +163,7 @@ def test_batched_features_equal_pyg():
 
 
 @pytest.mark.parametrize("aggr", ["sum", "mean", "max"])
-def test_t6_pooling_with_a_shared_head(aggr):
+def test_pooling_with_a_shared_head(aggr):
     def with_module(self, x, edge_index, batch):
         return self.head(self.pool(self.conv(x, edge_index), batch))
 
@@ -178,7 +178,7 @@ def test_t6_pooling_with_a_shared_head(aggr):
     assert_same_model(function, converted, x, edges, batch)
 
 
-def test_t6_bare_parameters_and_optional_arguments():
+def test_bare_parameters_and_optional_arguments():
     def forward(self, x, edge_index, edge_weight=None, negate=False):
         x = x * self.scale + self.lin.bias
         out = (
@@ -201,7 +201,7 @@ def test_t6_bare_parameters_and_optional_arguments():
     assert_close(model(x, edges, weights, negate=True)["c"], expected)
 
 
-def test_t1_a_type_that_is_never_a_destination():
+def test_a_type_that_is_never_a_destination():
     metadata = (["a", "b"], [("a", "to", "b")])
     (x, edges), model = hetero_graph(6, metadata), to_hetero(Net(), metadata).double()
     out, none = model(x, edges), torch.empty(2, 0, dtype=torch.long)
@@ -214,7 +214,7 @@ def test_t1_a_type_that_is_never_a_destination():
 
 @pytest.mark.parametrize("hooked", [False, True])
 @pytest.mark.parametrize("shared", [(), "conv"])
-def test_t2_gcn_and_gat_on_bipartite_relations(hooked, shared):
+def test_gcn_and_gat_on_bipartite_relations(hooked, shared):
     metadata = (["a", "b"], [("a", "to", "b"), ("a", "self", "a")])
     x, edges = hetero_graph(6, metadata)
     across, within = metadata[1]
@@ -236,7 +236,7 @@ def test_t2_gcn_and_gat_on_bipartite_relations(hooked, shared):
 
 
 @pytest.mark.parametrize("layer", ["sage", "gat", "transformer"])
-def test_t3_absent_equals_empty_and_typos_are_caught(layer):
+def test_absent_equals_empty_and_typos_are_caught(layer):
     (x, edges), kind = hetero_graph(), ("c", "to", "a")
     model = to_hetero(Net(layer), METADATA, "mean").double()
     extra = {("c", "too", "a"): edges[kind]}
@@ -248,7 +248,7 @@ def test_t3_absent_equals_empty_and_typos_are_caught(layer):
 
 
 @pytest.mark.parametrize("layer", ["sage", "graph", "gat", "our_rgcn", "transformer"])
-def test_t3_an_absent_source_type_equals_an_empty_one(layer):
+def test_an_absent_source_type_equals_an_empty_one(layer):
     x, edges = hetero_graph(sizes={"a": 13, "b": 9, "c": 0})
     model = to_hetero(Net(layer), METADATA, "mean").double()
     expected = model(x, edges)["a"]
@@ -264,7 +264,7 @@ def test_t3_an_absent_source_type_equals_an_empty_one(layer):
         lambda: pyg.GATConv(6, 6, edge_dim=-1),
     ],
 )
-def test_t3_absent_edge_attributes(make):
+def test_absent_edge_attributes(make):
     def forward(self, x, edge_index, edge_attr):
         return self.conv(x, edge_index, edge_attr)
 
@@ -299,7 +299,7 @@ def test_a_shared_layer_caches_no_graph():
     assert_same_model(cached, plain, *hetero_graph(6, ONE_TYPE))
 
 
-def test_t4_follows_train_and_eval():
+def test_follows_train_and_eval():
     def forward(self, x, edge_index):
         edge_index, _ = dropout_edge(edge_index, 0.0, training=self.training)
         x = F.dropout(self.conv(x, edge_index), 1.0, training=self.training)
@@ -311,7 +311,7 @@ def test_t4_follows_train_and_eval():
     assert model.eval()(*graph)["a"].std() > 0
 
 
-def test_t5_convolutions_in_sub_modules():
+def test_convolutions_in_sub_modules():
     outer = model_with(lambda self, x, edge_index: self.conv(x, edge_index), conv=Net())
     nested, flat, graph = (
         to_hetero(outer, METADATA).double(),
@@ -323,7 +323,7 @@ def test_t5_convolutions_in_sub_modules():
     assert_close(nested(*graph), expected)
 
 
-def test_t7_any_string_is_a_type_name():
+def test_any_string_is_a_type_name():
     names = {"a": "my type", "b": "my-type", "c": "论文/v1.0"}
     renamed = {k: (names[k[0]], 'it\'s "to"' + k[1], names[k[2]]) for k in METADATA[1]}
     x, edges = hetero_graph()
@@ -339,7 +339,7 @@ def test_t7_any_string_is_a_type_name():
     )
 
 
-def test_t8_edge_arguments_with_other_names():
+def test_edge_arguments_with_other_names():
     def forward(self, x, graph, strength):
         return self.conv(x, graph, strength.abs())
 
@@ -357,7 +357,7 @@ def test_t8_edge_arguments_with_other_names():
     )
 
 
-def test_t9_frozen_parameters_keep_their_values():
+def test_frozen_parameters_keep_their_values():
     model = Net("graph_mean")
     model.conv1.lin_rel.requires_grad_(False)
     converted = to_hetero(model, METADATA)
@@ -371,7 +371,7 @@ def test_t9_frozen_parameters_keep_their_values():
 
 @pytest.mark.parametrize("aggr", ["sum", "semantic"])
 @pytest.mark.parametrize("layer", ["sage", "gat"])
-def test_t10_targets_leave_no_unused_parameter(layer, aggr):
+def test_targets_leave_no_unused_parameter(layer, aggr):
     graph, full = hetero_graph(), to_hetero(Net(layer), METADATA, aggr).double()
     expected = full(*graph)["c"]
     pruned = to_hetero(Net(layer), METADATA, aggr, targets=["c"]).double()
@@ -393,7 +393,7 @@ def test_pruning_keeps_in_place_statements():
     assert not out[:, :3].any() and out[:, 3:].all()
 
 
-def test_t11_a_branch_on_a_value_names_the_line():
+def test_a_branch_on_a_value_names_the_line():
     def forward(self, x, edge_index):
         return self.conv(x, edge_index) if x.sum() > 0 else x
 
@@ -401,7 +401,7 @@ def test_t11_a_branch_on_a_value_names_the_line():
         to_hetero(model_with(forward), METADATA)
 
 
-def test_t12_trimming():
+def test_trimming_to_layers_converts():
     def forward(self, x, edge_index, nodes_per_hop, edges_per_hop):
         for layer, conv in enumerate(self.convs):
             x, edge_index, _ = trim_to_layer(layer, nodes_per_hop, edges_per_hop, x, edge_index)

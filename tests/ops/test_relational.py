@@ -80,7 +80,7 @@ def test_weights_and_dtypes(kernel_device, dtype, sizes, options):
 
 
 @pytest.mark.parametrize("num_bases", [None, 3])
-@pytest.mark.parametrize("ids", [None, torch.arange(17) * 5 % 7], ids=["none", "r4_ids"])
+@pytest.mark.parametrize("ids", [None, torch.arange(17) * 5 % 7], ids=["none", "node_ids"])
 def test_featureless(kernel_device, dtype, ids, num_bases):
     conv = RGCNConv(17, 5, 5, num_bases, norm="sym")
     check(conv, "sym", ids, typed_edges(), ids is None, dtype, kernel_device)

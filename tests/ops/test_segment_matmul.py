@@ -32,7 +32,7 @@ def test_matches_a_loop(kernel_device, dtype, widths):
 
 
 @pytest.mark.parametrize("sizes", [[0], [0, 0, 0]])
-def test_r7_no_rows(kernel_device, sizes):
+def test_zero_rows_are_accepted(kernel_device, sizes):
     check(sizes, 7, 3, torch.float32, kernel_device)
 
 
@@ -53,7 +53,7 @@ def test_any_sizes(sizes, width_in, width_out):
     check(sizes, width_in, width_out, torch.float64, "cpu")
 
 
-def test_r7_int32_ptr_and_strided_operands(kernel_device):
+def test_int32_ptr_and_strided_operands(kernel_device):
     inputs = torch.randn(14, 20, device=kernel_device).t()[::2, ::2]
     other = torch.randn(2, 3, 7, device=kernel_device).mT
     out = segment_matmul(inputs, torch.tensor([0, 9, 4, 9, 10], dtype=torch.int32)[::2], other)

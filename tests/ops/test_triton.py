@@ -47,7 +47,7 @@ def launches(monkeypatch):
 
 
 @needs_triton
-def test_r5_launches_do_not_grow_with_the_relations(launches):
+def test_launches_do_not_grow_with_the_relations(launches):
     for relations in (4, 400):
         launches.clear()
         x = torch.randn(60, 4, requires_grad=True)

@@ -81,7 +81,7 @@ def assert_same(function, model, inputs):
     assert_close(with_grads(function(*inputs), wrt), with_grads(model(*inputs), wrt))
 
 
-def test_r8_one_graph_for_changing_sizes(case):
+def test_one_graph_for_changing_sizes(case):
     model, inputs = case
     compiled = torch.compile(model, fullgraph=True, dynamic=True)
     with torch._dynamo.config.patch(error_on_recompile=True):
@@ -89,7 +89,7 @@ def test_r8_one_graph_for_changing_sizes(case):
             assert_same(compiled, model, inputs(n))
 
 
-def test_r8_export(case):
+def test_an_exported_program_equals_eager(case):
     model, inputs = case
     program = torch.export.export(model, tuple(inputs()), strict=False).module()
     other = inputs()

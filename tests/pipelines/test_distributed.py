@@ -72,7 +72,7 @@ def on_rank(rank, store, check):
     dist.destroy_process_group()
 
 
-def test_t10_gradients_equal_one_process_also_with_an_empty_relation(tmp_path):
+def test_gradients_equal_one_process_also_with_an_empty_relation(tmp_path):
     torch.multiprocessing.spawn(on_rank, (tmp_path / "store", joined_graphs), nprocs=2)
 
 
