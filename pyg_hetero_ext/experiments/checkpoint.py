@@ -2,12 +2,16 @@
 
 import os
 import zipfile
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.nn import Module
+from torch.optim import Optimizer
 
-FORMAT = 1
+# Format 2 added state["parameters"], the names of the optimiser's parameters.
+FORMAT, READABLE = 2, (1, 2)
 
 
 def save(path: Path, settings: dict[str, Any], state: dict[str, Any]) -> None:
@@ -35,9 +39,53 @@ def load(path: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
             f"{path} is damaged or is no checkpoint ({type(error).__name__}); it was left as it "
             "is. Move it away to start afresh"
         ) from error
-    if version != FORMAT:
-        raise ValueError(f"{path} has format {version}, but this release reads format {FORMAT}")
+    if version not in READABLE:
+        raise ValueError(f"{path} has format {version}, but this release reads formats {READABLE}")
     changed = {key: value for key, value in saved_settings.items() if settings.get(key) != value}
     if changed:
         raise ValueError(f"{path} belongs to another run, with {changed}; it was left as it is")
     return state
+
+
+def load_optimizer_state(
+    optimizer: Optimizer, state: dict[str, Any], model: Module, names: Iterable[str]
+) -> None:
+    """Loads a ``state`` that was saved while ``model`` listed its parameters in another order.
+
+    Args:
+        optimizer: built as the saved one was. Each of its groups must be ``model.parameters()``,
+            or a selection that keeps their order.
+        state: the saved ``optimizer.state_dict()``.
+        model: the model that ``optimizer`` trains.
+        names: the parameters' names in the old order; the saved ``model.state_dict()`` will do.
+    """
+    ids = {name: id(p) for name, p in model.named_parameters(remove_duplicate=False)}
+    buffers = dict(model.named_buffers(remove_duplicate=False))
+    # A tied parameter counts once, and one that the model has lost is known only by its name.
+    old_order = dict.fromkeys(ids.get(name, name) for name in names if name not in buffers)
+    if len(state["param_groups"]) != len(optimizer.param_groups):
+        raise ValueError(
+            f"state has {len(state['param_groups'])} parameter groups, "
+            f"but optimizer has {len(optimizer.param_groups)}"
+        )
+    groups, moments = [], {}
+    for number, (group, saved) in enumerate(zip(optimizer.param_groups, state["param_groups"])):
+        members = dict.fromkeys(map(id, group["params"]))
+        listed = [key for key in old_order if key in members]
+        found = len(listed)
+        if found < len(saved["params"]):
+            listed = [key for key in old_order if key in members or isinstance(key, str)]
+        if found != len(members) or len(listed) != len(saved["params"]):
+            raise ValueError(
+                f"Group {number} has {len(saved['params'])} parameters in state and "
+                f"{len(members)} in optimizer, of which names lists {found}"
+            )
+        position = {key: at for at, key in enumerate(listed)}
+        moved = {
+            field: [saved[field][position[key]] for key in members]
+            for field in ("params", "param_names")
+            if field in saved
+        }
+        groups.append({**saved, **moved})
+        moments.update({at: state["state"][at] for at in moved["params"] if at in state["state"]})
+    optimizer.load_state_dict({"state": moments, "param_groups": groups})

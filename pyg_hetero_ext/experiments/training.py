@@ -145,7 +145,9 @@ def train(
     if checkpoint is not None and (saved := checkpoints.load(Path(checkpoint), settings)):
         state = saved
         model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
+        names = state.get("parameters", state["model"])  # Format 1 has only the weights' order.
+        checkpoints.load_optimizer_state(optimizer, state["optimizer"], model, names)
+    state["parameters"] = [name for name, _ in model.named_parameters()]
     parallel = DistributedDataParallel(model) if world > 1 else model
 
     history, done = state["history"], len(state["history"].get("loss", ()))

@@ -1,6 +1,10 @@
+import copy
+import re
+import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,9 +12,17 @@ from torch_geometric import nn as pyg
 from torch_geometric.data import HeteroData
 
 from pyg_hetero_ext import nn
-from pyg_hetero_ext.experiments import Task, load_task, make_recipe, train
+from pyg_hetero_ext.experiments import (
+    Recipe,
+    Task,
+    load_optimizer_state,
+    load_task,
+    make_recipe,
+    models,
+    train,
+)
 from pyg_hetero_ext.experiments.synthetic import synthetic_dblp
-from tests.helpers import Stack, needs
+from tests.helpers import Stack, assert_close, needs
 
 METADATA = (["a", "type"], [("a", "v1.0", "type")])
 
@@ -135,3 +147,126 @@ def test_a_bad_file_is_named_and_left_alone(tmp_path, damage):
     with pytest.raises(ValueError, match=r"run\.pt (is damaged|belongs to another run)"):
         train(recipe(), epochs=2, checkpoint=path)
     assert path.read_bytes() == bad.get(damage, good)
+
+
+class Backwards(torch.nn.Module):
+    """Calls its layers in reverse. Their shapes are equal, so swapped moments raise nothing."""
+
+    def __init__(self):
+        super().__init__()
+        self.unread = torch.nn.Parameter(torch.ones(2))
+        self.register_buffer("unread_buffer", torch.ones(2))
+        self.second, self.first = pyg.SAGEConv(2, 2), pyg.SAGEConv(2, 2)
+
+    def forward(self, x, edge_index):
+        return self.second(self.first(x, edge_index).tanh(), edge_index)
+
+
+def backwards_recipe():
+    """Its data come from formulas, as random streams may change with torch."""
+    nodes = torch.arange(12)
+    data = HeteroData()
+    data["a"].x = torch.arange(24).double().square().sin().view(12, 2)
+    data["a"].y, data["a"].train_mask = nodes % 2, nodes < 8
+    data["a"].val_mask, data["a"].test_mask = nodes < 0, nodes >= 8
+    data["a", "to", "a"].edge_index = torch.stack([nodes, nodes * 5 % 11])
+    task = Task("formulas", data, "a")
+
+    def build():
+        return models.Converted(task, Backwards(), nn.to_hetero).double()
+
+    return Recipe("backwards", task, build, 0.05, 0.001, 6, hops=2)
+
+
+# Release 0.2.0 wrote the file after three epochs of this recipe, and went on to these losses.
+FORMAT_1 = Path(__file__).with_name("format_1.pt")
+LATER_LOSSES = [0.7374495734866909, 0.7202972616380248, 0.7083724419988066]
+
+
+def assert_continues_as_its_release_did(losses):
+    assert_close(*(torch.tensor(run, dtype=torch.float64) for run in (losses, LATER_LOSSES)))
+
+
+def test_a_file_of_format_1_resumes_to_the_same_result(tmp_path):
+    path = shutil.copy(FORMAT_1, tmp_path)
+    assert torch.load(path, weights_only=True)["format"] == 1
+    train(backwards_recipe(), epochs=4, checkpoint=path, progress=False)
+    assert torch.load(path, weights_only=True)["format"] == 2
+    resumed = train(backwards_recipe(), checkpoint=path, progress=False)
+    assert_continues_as_its_release_did(resumed.history["loss"][3:])
+
+
+def test_resuming_survives_a_change_in_the_order_of_parameters(tmp_path):
+    def reordered():
+        model = backwards_recipe().build()
+        model.model._modules = dict(reversed(model.model._modules.items()))
+        return model
+
+    changed = backwards_recipe()
+    changed.build = reordered
+    train(changed, epochs=3, checkpoint=tmp_path / "run.pt", progress=False)
+    resumed = train(backwards_recipe(), checkpoint=tmp_path / "run.pt", progress=False)
+    assert_same_run(resumed, train(backwards_recipe(), progress=False))
+
+
+def test_a_later_format_is_refused(tmp_path):
+    torch.save({**torch.load(FORMAT_1, weights_only=True), "format": 3}, tmp_path / "run.pt")
+    with pytest.raises(ValueError, match=r"run\.pt has format 3"):
+        train(backwards_recipe(), checkpoint=tmp_path / "run.pt")
+
+
+def test_the_changelogs_upgrade_step_continues_a_saved_optimiser():
+    changelog = Path(__file__).parents[2].joinpath("CHANGELOG.md").read_text()
+    step = re.search(r"saved optimisers.*?```python\n(.*?)```", changelog, re.S)[1]
+    model, data = backwards_recipe().build(), backwards_recipe().task.data
+    saved = torch.load(FORMAT_1, weights_only=True)["state"]
+    names = {"torch": torch, "model": model, "saved": saved}
+    exec(step, names)
+    losses = []
+    for _ in LATER_LOSSES:
+        model.zero_grad()
+        loss = torch.nn.functional.cross_entropy(model(data)[:8], data["a"].y[:8])
+        loss.backward()
+        names["optimizer"].step()
+        losses.append(loss.item())
+    assert_continues_as_its_release_did(losses)
+
+
+def grouped_adam(model):
+    """Names, two groups and a frozen parameter that belongs to neither."""
+    trained = [(name, p) for name, p in model.named_parameters() if p.requires_grad]
+    groups = [[(name, p) for name, p in trained if p.dim() == dim] for dim in (1, 2)]
+    return torch.optim.Adam([{"params": groups[0]}, {"params": groups[1], "weight_decay": 0.1}])
+
+
+def test_moments_follow_their_parameters_through_groups_ties_and_buffers():
+    old = torch.nn.ModuleDict({name: torch.nn.Linear(2, 2) for name in "abc"})
+    old["norm"] = torch.nn.BatchNorm1d(2)
+    old["c"].weight = old["a"].weight
+    old["b"].bias.requires_grad_(False)
+    new = torch.nn.ModuleDict(reversed(copy.deepcopy(old).items()))
+    saved, optimizer = grouped_adam(old), grouped_adam(new)
+    for parameter in old.parameters():
+        parameter.grad = torch.randn_like(parameter)
+    saved.step()
+    load_optimizer_state(optimizer, saved.state_dict(), new, old.state_dict())
+    assert len(optimizer.state) == len(saved.state) == 6
+    for name, parameter in new.named_parameters():
+        assert_close(optimizer.state[parameter], saved.state[old.get_parameter(name)])
+    assert optimizer.param_groups[0]["param_names"] == [
+        "norm.weight",
+        "norm.bias",
+        "c.bias",
+        "a.bias",
+    ]
+
+
+def test_the_state_of_another_optimiser_is_refused():
+    model = torch.nn.Linear(2, 2)
+    optimizer, names = torch.optim.Adam(model.parameters()), model.state_dict()
+    with pytest.raises(ValueError, match="state has 2 parameter groups, but optimizer has 1"):
+        load_optimizer_state(optimizer, grouped_adam(model).state_dict(), model, names)
+    with pytest.raises(ValueError, match="1 parameters in state and 2 in optimizer"):
+        load_optimizer_state(optimizer, torch.optim.Adam([model.bias]).state_dict(), model, names)
+    with pytest.raises(ValueError, match="of which names lists 1"):
+        load_optimizer_state(optimizer, optimizer.state_dict(), model, ["weight", "other"])

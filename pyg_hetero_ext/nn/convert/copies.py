@@ -51,6 +51,7 @@ class Copier:
 
     Args:
         types: for each leaf that ``forward`` calls, the types that an unpruned model copies it for.
+            Its keys, which include the attributes that are read, are in the order of first use.
         kept: the same after pruning, with the paths of the attributes that are read; ``None`` if
             nothing is pruned.
     """
@@ -74,16 +75,38 @@ class Copier:
         converted.training = original.training
         prefix = f"{path}." if path else ""
         for name, parameter in original.named_parameters(recurse=False):
-            if self._is_used(prefix + name):
+            if not self._is_stray(prefix + name) and self._is_used(prefix + name):
                 converted.register_parameter(name, copy.deepcopy(parameter))
         for name, buffer in original.named_buffers(recurse=False):
             persistent = name not in original._non_persistent_buffers_set
+            persistent = persistent and not self._is_stray(prefix + name)
             converted.register_buffer(name, buffer.clone(), persistent)
         for name, child in original._modules.items():
             converted._modules[name] = (
                 None if child is None else self._convert(child, prefix + name)
             )
+        if not path:
+            self._sort_by_first_use(converted)
         return converted
+
+    def _sort_by_first_use(self, model: Module) -> None:
+        """Gives the parameters PyG's order, on which an optimiser's saved state depends.
+
+        Only the top level moves; children that are never used come last. Sorting after copying
+        keeps a seed's initial weights independent of ``forward``.
+        """
+        children = model._modules
+        used = [path.partition(".")[0] for path in self.types]
+        for name in dict.fromkeys([*used, *children]):
+            if name in children:
+                children[name] = children.pop(name)
+
+    def _is_stray(self, path: str) -> bool:
+        """Whether this is a top-level tensor that ``forward`` never reads, which PyG leaves out."""
+        stray = "." not in path and not any(is_within(name, [path]) for name in self.types)
+        if stray:
+            self.pruned.append(path)
+        return stray
 
     def _is_used(self, path: str) -> bool:
         used = self.kept is None or any(
