@@ -85,6 +85,36 @@ def test_bad_arguments(arguments, message):
         main(arguments.split())
 
 
+@pytest.mark.parametrize("name", ["hpu", "xla", "ipu", "privateuseone", "meta", "cuda:99"])
+def test_a_device_that_torch_lacks_is_named_in_one_line(name):
+    with pytest.raises(SystemExit, match=f"^error: --device {name} cannot be used: .+$") as stop:
+        main(["--device", name])
+    assert "extra" not in str(stop.value)
+
+
+@pytest.mark.parametrize(
+    ("module", "extra"),
+    [
+        ("matplotlib", "plot"),
+        ("sklearn", "plot"),
+        ("rdflib", "rdf"),
+        ("pandas", "rdf"),
+        ("pyg_lib", None),
+        ("matplotlib._path", None),  # Installed, but broken.
+        (None, None),
+    ],
+)
+def test_only_a_missing_extra_is_blamed_on_an_extra(monkeypatch, module, extra):
+    def fail(*_):
+        raise ModuleNotFoundError(f"No module named {module!r}", name=module)
+
+    monkeypatch.setattr("pyg_hetero_ext.experiments.cli.load_task", fail)
+    with pytest.raises(SystemExit) as stop:
+        main(["--device", "cpu"])
+    cure = f"; it comes with the package's '{extra}' extra" if extra else ""
+    assert str(stop.value) == f"error: No module named {module!r}{cure}"
+
+
 def test_rgcn_on_real_dblp(capsys, data_root):
     _, result = run(capsys, "--dataset", "dblp", "--root", data_root("DBLP"), "--epochs", "40")
     assert result["test_accuracy"] > 0.92

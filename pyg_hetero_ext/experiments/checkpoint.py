@@ -1,5 +1,7 @@
 """Training checkpoints: written atomically, and read without running any code."""
 
+import contextlib
+import io
 import os
 import zipfile
 from collections.abc import Iterable
@@ -15,13 +17,26 @@ FORMAT, READABLE = 2, (1, 2)
 
 
 def save(path: Path, settings: dict[str, Any], state: dict[str, Any]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
+    """Replaces ``path``, or leaves it as it was and nothing beside it."""
+    # In memory first: torch's writer turns a failed write into an error about its archive.
+    content = io.BytesIO()
+    torch.save({"format": FORMAT, "settings": settings, "state": state}, content)
     partial = path.with_name(f".{path.name}.partial")
-    with partial.open("wb") as file:
-        torch.save({"format": FORMAT, "settings": settings, "state": state}, file)
-        file.flush()
-        os.fsync(file.fileno())
-    partial.replace(path)
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with partial.open("wb") as file:
+            file.write(content.getbuffer())
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    except OSError as error:
+        kept = "; the previous one is intact" if os.path.isfile(path) else ""
+        raise OSError(
+            error.errno, f"Could not write the checkpoint {path} ({error.strerror or error}){kept}"
+        ) from error
+    finally:
+        with contextlib.suppress(OSError):
+            partial.unlink()
 
 
 def load(path: Path, settings: dict[str, Any]) -> dict[str, Any] | None:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import statistics
 import sys
 from pathlib import Path
@@ -17,6 +18,8 @@ from pyg_hetero_ext.experiments.datasets import DATASETS, load_task
 from pyg_hetero_ext.experiments.models import HAN
 from pyg_hetero_ext.experiments.recipes import MODELS, make_recipe
 from pyg_hetero_ext.experiments.training import Result, train
+
+_EXTRA_OF = {"matplotlib": "plot", "sklearn": "plot", "rdflib": "rdf", "pandas": "rdf"}
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -44,14 +47,17 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _device(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     try:
-        device = torch.device(name or ("cuda" if torch.cuda.is_available() else "cpu"))
+        device = torch.device(name)
         if device.type == "cuda" and "LOCAL_RANK" in os.environ:
             device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))
             torch.cuda.set_device(device)
-        torch.empty(0, device=device)
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"--device {name} cannot be used: {error}") from error
+        torch.ones(1, device=device).item()  # Reading it back also rules out "meta".
+    except (RuntimeError, AssertionError, ImportError) as error:
+        # For a device that it lacks, torch goes on to list all those that it has.
+        reason = re.split(r"\. |\n", str(error))[0]
+        raise ValueError(f"--device {name} cannot be used: {reason}") from error
     return device
 
 
@@ -137,8 +143,9 @@ def main(argv: list[str] | None = None) -> None:
     try:
         _run(_parser().parse_args(argv))
     except ModuleNotFoundError as error:
-        extra = "rdf" if error.name in ("rdflib", "pandas") else "plot"
-        sys.exit(f"error: {error}; it comes with the package's '{extra}' extra")
+        extra = _EXTRA_OF.get(error.name or "")
+        cure = f"; it comes with the package's '{extra}' extra" if extra else ""
+        sys.exit(f"error: {error}{cure}")
     except (ValueError, OSError, ImportError, MemoryError) as error:
         sys.exit(f"error: {error}")
     else:

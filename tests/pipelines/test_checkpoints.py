@@ -1,4 +1,7 @@
 import copy
+import errno
+import io
+import os
 import re
 import shutil
 import subprocess
@@ -21,6 +24,7 @@ from pyg_hetero_ext.experiments import (
     models,
     train,
 )
+from pyg_hetero_ext.experiments.cli import main
 from pyg_hetero_ext.experiments.synthetic import synthetic_dblp
 from tests.helpers import Stack, assert_close, needs
 
@@ -147,6 +151,50 @@ def test_a_bad_file_is_named_and_left_alone(tmp_path, damage):
     with pytest.raises(ValueError, match=r"run\.pt (is damaged|belongs to another run)"):
         train(recipe(), epochs=2, checkpoint=path)
     assert path.read_bytes() == bad.get(damage, good)
+
+
+def no_space(*_):
+    raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+
+class SmallDisk(io.FileIO):
+    def write(self, data):
+        room = 5000 - self.tell()
+        return super().write(data[:room]) if room > 0 else no_space()
+
+
+@pytest.mark.parametrize("earlier", [False, True], ids=["first", "later"])
+@pytest.mark.parametrize("failing", ["write", "fsync"])
+def test_a_full_disk_is_named_and_costs_no_checkpoint(monkeypatch, tmp_path, failing, earlier):
+    path, real_open = tmp_path / "run.pt", Path.open
+    options = ["--device", "cpu", "--checkpoint", str(path), "--epochs"]
+    if earlier:
+        main([*options, "1"])
+    before = {file.name: file.read_bytes() for file in tmp_path.iterdir()}
+
+    def open_on_small_disk(file, mode="r", *args, **kwargs):
+        if file.parent == tmp_path and mode == "wb":
+            return io.BufferedWriter(SmallDisk(file, "w"))
+        return real_open(file, mode, *args, **kwargs)
+
+    if failing == "write":
+        monkeypatch.setattr(Path, "open", open_on_small_disk)
+    else:
+        monkeypatch.setattr(os, "fsync", no_space)
+    with pytest.raises(SystemExit, match=r"write the checkpoint .*run\.pt \(No space left") as stop:
+        main([*options, "2"])
+    assert ("the previous one is intact" in str(stop.value)) == earlier
+    assert {file.name: file.read_bytes() for file in tmp_path.iterdir()} == before
+
+
+def test_an_interrupted_write_leaves_no_file(monkeypatch, tmp_path):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(os, "fsync", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        train(recipe(), epochs=1, checkpoint=tmp_path / "run.pt", progress=False)
+    assert not list(tmp_path.iterdir())
 
 
 class Backwards(torch.nn.Module):
