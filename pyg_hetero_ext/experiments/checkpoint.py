@@ -86,7 +86,7 @@ def load_optimizer_state(
     groups, moments = [], {}
     for number, (group, saved) in enumerate(zip(optimizer.param_groups, state["param_groups"])):
         members = dict.fromkeys(map(id, group["params"]))
-        listed = [key for key in old_order if key in members]
+        listed: list[int | str] = [key for key in old_order if key in members]
         found = len(listed)
         if found < len(saved["params"]):
             listed = [key for key in old_order if key in members or isinstance(key, str)]
