@@ -9,6 +9,7 @@ import sys
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
+from torch_geometric import nn as pyg
 from torch_geometric.data import Batch as Joined
 
 from pyg_hetero_ext import nn
@@ -19,6 +20,8 @@ from pyg_hetero_ext.experiments.training import batch_loss
 from tests.helpers import METADATA, assert_close, hetero_graph, needs
 from tests.nn.test_han_conv import as_data
 from tests.nn.test_to_hetero import Net
+from tests.training.harness import Run, assert_same_training, graph_for
+from tests.training.test_loops import sgd
 
 
 def gradients(model, loss):
@@ -63,6 +66,31 @@ def sampled_batches(_):
         )
 
 
+def unused_parameters(rank):
+    """The ranks' losses leave out other types in each step, and at first none sees "sink"."""
+    for case in ("han", "hetero_sage_sum", "hetero_mixed_sum", "converted_sage", "converted_gat"):
+        runs = [Run(case, library, sgd) for library in (nn, pyg)]
+        for run in runs:
+            run.graph = graph_for(case, seed=rank)
+            run.model = Picking(run.model)
+            parallel = DistributedDataParallel(run.model, find_unused_parameters=True)
+            for kinds in (("b", "b"), ("a", "sink"), ("b", "a")):
+                parallel(kinds[rank], *run.graph).square().mean().backward()
+                run.step()
+        assert_same_training(*runs)
+
+
+class Picking(torch.nn.Module):
+    """Returns one type, since DDP looks for the parameters that the output does not depend on."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+
+    def forward(self, kind, *graph):
+        return self.model(*graph)[kind]
+
+
 def on_rank(rank, store, check):
     os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # The loopback interface.
     dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
@@ -74,6 +102,10 @@ def on_rank(rank, store, check):
 
 def test_gradients_equal_one_process_also_with_an_empty_relation(tmp_path):
     torch.multiprocessing.spawn(on_rank, (tmp_path / "store", joined_graphs), nprocs=2)
+
+
+def test_find_unused_parameters_trains_as_with_pyg(tmp_path):
+    torch.multiprocessing.spawn(on_rank, (tmp_path / "store", unused_parameters), nprocs=2)
 
 
 @needs("pyg_lib")

@@ -1,0 +1,164 @@
+"""The models that train beside PyG's. A layer joins with one row in ``CASES``."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch.nn import BatchNorm1d, LayerNorm, Module, ModuleList
+from torch_geometric import nn as pyg
+
+from tests.helpers import hetero_graph, random_edges, typed_edges
+
+# No edge leads from "sink" to another type, so only a loss on "sink" sees its features.
+TYPES = ["a", "b", "sink"]
+MIXED = (
+    TYPES,
+    [
+        ("a", "to", "b"),
+        ("b", "to", "a"),
+        ("sink", "self", "sink"),
+        ("a", "self", "a"),
+        ("a", "to", "sink"),
+    ],
+)
+# PyG converts GCNConv only for relations within one type.
+WITHIN = (TYPES, [("a", "other", "a"), *((kind, "self", kind) for kind in TYPES)])
+SIZES = {"a": 13, "b": 9, "sink": 5}
+WIDTHS = {"a": 6, "b": 3, "sink": 5}
+
+
+def bag_of_words(rows=2048, width=256):
+    """Large, wide and empty enough for its zeros to be skipped."""
+    words = torch.randint(width, (rows, 2))
+    return torch.zeros(rows, width).double().scatter_(1, words, torch.rand(rows, 2).double() + 0.5)
+
+
+def typed_graph(empty, widths=6, metadata=MIXED, words=False):
+    """Each graph function gives ``forward``'s arguments; with ``empty``, a relation has no edge."""
+    x, edges = hetero_graph(widths, metadata, SIZES)
+    if words:
+        x["b"] = bag_of_words()
+    if empty:
+        edges["a", "self", "a"] = random_edges(0, 0, 0)
+    return x, edges
+
+
+def relational_graph(empty, features=lambda: torch.randn(17, 6).double()):
+    edge_index, edge_type = typed_edges(relations=4)
+    return features(), edge_index, edge_type.clamp(min=1) if empty else edge_type
+
+
+def plain_graph(empty, edge_dim=None, features=lambda: torch.randn(17, 6).double()):
+    edge_index = random_edges(17, 17, 0 if empty else 60)
+    edge_attr = edge_dim and torch.randn(edge_index.size(1), edge_dim).double()
+    return features(), edge_index, edge_attr
+
+
+class Chain(Module):
+    """Layers that share their edges; the second makes the first's gradient pass through inputs."""
+
+    def __init__(self, *layers):
+        super().__init__()
+        self.layers = ModuleList(layers)
+
+    def forward(self, x, *edges):
+        for layer in self.layers:
+            x = layer(x, *edges)
+            x = {kind: h.tanh() for kind, h in x.items()} if isinstance(x, dict) else x.tanh()
+        return x
+
+
+class Network(Module):
+    """Two layers with a norm, a skip connection and a head, created out of their calling order."""
+
+    def __init__(self, conv, norm):
+        super().__init__()
+        self.head, self.second, self.first = pyg.Linear(4, 3), conv(), conv()
+        self.norm, self.skip = norm(4), pyg.Linear(-1, 4)
+
+    def forward(self, x, edge_index):
+        x = (self.norm(self.first(x, edge_index)) + self.skip(x)).tanh()
+        return self.head(self.second(x, edge_index) + x)
+
+
+def sage(_=None):
+    return pyg.SAGEConv((-1, -1), 4)
+
+
+def graph_conv(_=None):
+    return pyg.GraphConv((-1, -1), 4)
+
+
+def gat(library=pyg):
+    return library.GATConv((-1, -1), 2, 2, add_self_loops=False)
+
+
+def sage_max(_=None):
+    return pyg.SAGEConv((-1, -1), 4, "max")
+
+
+def rgcn(name, width=6, **options):
+    return lambda library: Chain(*(getattr(library, name)(n, 4, 4, **options) for n in (width, 4)))
+
+
+def gats(width=6, **options):
+    channels = 2 if options.get("concat", True) else 4
+    return lambda library: Chain(*(library.GATConv(n, channels, 2, **options) for n in (width, 4)))
+
+
+def han(depth):
+    return lambda library: Chain(*(library.HANConv(-1, 4, MIXED, 2) for _ in range(depth)))
+
+
+def hetero_conv(convs, aggr, depth=1):
+    """The edge types take turns among ``convs``."""
+
+    def layer(library):
+        table = {kind: convs[at % len(convs)](library) for at, kind in enumerate(MIXED[1])}
+        return library.HeteroConv(table, aggr)
+
+    return lambda library: Chain(*(layer(library) for _ in range(depth)))
+
+
+def converted(conv, norm, aggr="sum", metadata=MIXED):
+    return lambda library: library.to_hetero(Network(conv, norm), metadata, aggr)
+
+
+class Case(NamedTuple):
+    build: Callable  # takes the library: PyG's ``nn`` or ours
+    graph: Callable
+    typed: bool = True
+
+
+mixed_widths = partial(typed_graph, widths=WIDTHS)
+typed_words = partial(typed_graph, words=True)
+featureless = partial(relational_graph, features=lambda: None)
+relational_words = partial(relational_graph, features=bag_of_words)
+
+CASES = {
+    "rgcn": Case(rgcn("RGCNConv"), relational_graph, False),
+    "rgcn_bases": Case(rgcn("RGCNConv", num_bases=2, aggr="sum"), relational_graph, False),
+    "rgcn_blocks": Case(rgcn("RGCNConv", num_blocks=2), relational_graph, False),
+    "rgcn_featureless": Case(rgcn("RGCNConv", 17), featureless, False),
+    "rgcn_words": Case(lambda library: library.RGCNConv(256, 4, 4), relational_words, False),
+    "fast_rgcn": Case(rgcn("FastRGCNConv", num_bases=2), relational_graph, False),
+    "gat": Case(gats(residual=True), plain_graph, False),
+    "gat_edges": Case(gats(concat=False, edge_dim=3), partial(plain_graph, edge_dim=3), False),
+    "han": Case(han(2), mixed_widths),
+    "han_words": Case(han(1), typed_words),
+    "hetero_sage_sum": Case(hetero_conv([sage], "sum", 2), typed_graph),
+    "hetero_sage_cat": Case(hetero_conv([sage], "cat"), mixed_widths),
+    "hetero_graph_conv_mean": Case(hetero_conv([graph_conv], "mean"), mixed_widths),
+    "hetero_gat_sum": Case(hetero_conv([gat], "sum"), typed_graph),
+    "hetero_gat_max": Case(hetero_conv([gat], "max"), mixed_widths),
+    "hetero_mixed_sum": Case(hetero_conv([sage, gat, graph_conv, sage_max], "sum"), mixed_widths),
+    "hetero_mixed_stacked": Case(hetero_conv([gat, sage, graph_conv], None), typed_graph),
+    "hetero_words": Case(hetero_conv([sage, gat], "sum"), typed_words),
+    "converted_sage": Case(converted(sage, BatchNorm1d), mixed_widths),
+    "converted_gat": Case(converted(gat, LayerNorm, "mean"), typed_graph),
+    "converted_gcn": Case(
+        converted(lambda: pyg.GCNConv(-1, 4), LayerNorm, metadata=WITHIN),
+        partial(typed_graph, metadata=WITHIN),
+    ),
+}
