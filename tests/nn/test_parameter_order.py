@@ -145,6 +145,16 @@ def test_bare_tensors_that_forward_reads_come_first():
     assert list(nn.to_hetero(Scaled(), METADATA).state_dict()) == ["temperature", "counts", *plain]
 
 
+def test_a_tensor_that_only_a_string_argument_reaches_is_kept():
+    class Moded(Unread):
+        def forward(self, x, edge_index, mode="plain"):
+            x = self.first(x, edge_index)
+            return x + self.temperature if mode == "shifted" else x
+
+    model, graph = nn.to_hetero(Moded(), METADATA).double(), hetero_graph()
+    assert_close(model(*graph, mode="shifted")["a"], model(*graph)["a"] + 1)
+
+
 def test_weights_saved_with_unread_tensors_still_load():
     saved, model = (nn.to_hetero(Unread(), METADATA).double() for _ in range(2))
     stray = {"temperature": torch.ones(1), "counts": torch.ones(1)}

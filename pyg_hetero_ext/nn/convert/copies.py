@@ -1,6 +1,7 @@
 """The converted model's modules: the original tree, with a dict of copies at each leaf."""
 
 import copy
+import inspect
 import warnings
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -75,11 +76,11 @@ class Copier:
         converted.training = original.training
         prefix = f"{path}." if path else ""
         for name, parameter in original.named_parameters(recurse=False):
-            if not self._is_stray(prefix + name) and self._is_used(prefix + name):
+            if not self._is_stray(original, prefix + name) and self._is_used(prefix + name):
                 converted.register_parameter(name, copy.deepcopy(parameter))
         for name, buffer in original.named_buffers(recurse=False):
             persistent = name not in original._non_persistent_buffers_set
-            persistent = persistent and not self._is_stray(prefix + name)
+            persistent = persistent and not self._is_stray(original, prefix + name)
             converted.register_buffer(name, buffer.clone(), persistent)
         for name, child in original._modules.items():
             converted._modules[name] = (
@@ -101,12 +102,16 @@ class Copier:
             if name in children:
                 children[name] = children.pop(name)
 
-    def _is_stray(self, path: str) -> bool:
+    def _is_stray(self, owner: Module, path: str) -> bool:
         """Whether this is a top-level tensor that ``forward`` never reads, which PyG leaves out."""
-        stray = "." not in path and not any(is_within(name, [path]) for name in self.types)
-        if stray:
-            self.pruned.append(path)
-        return stray
+        if "." in path or any(is_within(name, [path]) for name in self.types):
+            return False
+        # A string argument may select a branch that conversion has not seen.
+        arguments = inspect.signature(owner.forward).parameters.values()
+        if any(isinstance(argument.default, str) for argument in arguments):
+            return False
+        self.pruned.append(path)
+        return True
 
     def _is_used(self, path: str) -> bool:
         used = self.kept is None or any(
