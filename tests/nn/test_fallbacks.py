@@ -167,6 +167,11 @@ def test_rgcn_checks_its_edge_types():
         call(pair_of("rgcn", count=3)[0], features(), edge_index)
 
 
+def test_rgcn_refuses_an_argument_that_it_does_not_know():
+    with pytest.raises(TypeError, match="edge_colour"):
+        call(pair_of("rgcn")[0], features(), edges(), edge_colour=torch.ones(1))
+
+
 def test_a_cached_gcn_keeps_its_first_graph():
     models = pair_of("gcn", cached=True)
     for _ in range(2):
