@@ -19,6 +19,8 @@ class Policy:
     compare_apart_from: float = math.inf
     # A weight with more cells leaves the cache, and BLAS libraries are better at that.
     largest_weight: float = math.inf
+    # From this many multiplications on, a lone linear layer runs on our kernels and not torch's.
+    own_linear_from: float = math.inf
     # Vector operations, a few microseconds' worth: less work is not worth a thread.
     task_work: int = 2**14
     # From this many multiplications on, oneDNN repays its longer way; MKL is slow on AMD.
@@ -27,6 +29,13 @@ class Policy:
     huge_pages_from: int = 2**23
 
 
-NUMBA = Policy(256, 1024, scan_from=2**19, compare_apart_from=2**16, largest_weight=2**19)
+NUMBA = Policy(
+    256,
+    1024,
+    scan_from=2**19,
+    compare_apart_from=2**16,
+    largest_weight=2**19,
+    own_linear_from=2**22,
+)
 TRITON = Policy(64, 4096)
 TORCH = Policy(512, 1024)

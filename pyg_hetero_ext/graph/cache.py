@@ -19,6 +19,7 @@ from torch import Tensor
 from pyg_hetero_ext import kernels
 from pyg_hetero_ext.graph.topology import Topology
 from pyg_hetero_ext.graph.wiring import Wiring, check_size
+from pyg_hetero_ext.kernels.csr import INDEX_LIMIT
 
 MAX_GRAPHS, MAX_EDGES = 512, 2**24
 # A step may go back and forth between a few large graphs, so these stay whatever their size.
@@ -88,6 +89,8 @@ def find(
 
     The caller promises not to edit edges while it passes one ``scope``, so they are compared once.
     """
+    if max(sizes) >= INDEX_LIMIT:
+        check_size(max(sizes))
     places = tuple(zip(map(Tensor.data_ptr, tensors), map(Tensor.numel, tensors)))
     loops = wiring.count_loops(sizes) if wiring.has_loops else ()
     key = (places, wiring.form, loops)
@@ -157,7 +160,6 @@ def _make(
             if topology is not None and not (checked or torch.equal(joined, topology.pairs())):
                 topology = None
         if topology is None:
-            check_size(max(loops, default=0))
             topology = wiring.build(tensors, joined, loops, sorted_side)
         if topology is None:
             raise wiring.refuse(tensors, sizes)

@@ -53,6 +53,7 @@ class Plan(Snapshot):
                 check_index("edge_type", edge_type, self.edge_index.device)
                 self.edge_type = edge_type.clone(memory_format=torch.contiguous_format)
                 tensors.append(self.edge_type)
+                self.form = self.form and "typed"
                 num_types = max(int(edge_type.max()) + 1, 1) if edge_type.numel() else 1
             self.sorted = Sorted.of(["edge_index"], tensors, num_types)
 
@@ -69,8 +70,8 @@ class Plan(Snapshot):
         self.matrix = edges.clone() if is_sparse(edges) else None
         values = None if given.values is None else given.values.clone()
         self.adjacency = Adjacency(self.edge_index, None, False, values, given.size)
-        # Whether its two tensors say everything, as a schedule assumes.
-        self.is_plain = self.matrix is None and given.size == (None, None)
+        # None unless its tensors say everything, as a schedule assumes.
+        self.form = "plain" if self.matrix is None and given.size == (None, None) else None
 
     def __repr__(self) -> str:
         return f"Plan(num_edges={self.edge_index.size(1)}, device={self.edge_index.device})"

@@ -71,7 +71,11 @@ class Wiring:
         return torch.cat(tensors, 1)  # type: ignore[arg-type]
 
     def build(
-        self, tensors: Sequence[Tensor], joined: Tensor, loops: Sequence[int], sorted_side: int | None
+        self,
+        tensors: Sequence[Tensor],
+        joined: Tensor,
+        loops: Sequence[int],
+        sorted_side: int | None,
     ) -> Topology | None:
         """``None`` if an id is negative or too large."""
         edge_type = tensors[-1].long().contiguous() if self.num_types else None
@@ -103,7 +107,9 @@ class Wiring:
             return tensors
         whole = edge_type.long()
         if not torch.equal(whole.to(edge_type.dtype), edge_type):
-            raise ValueError(f"edge_type holds {edge_type[whole != edge_type][0].item()}, no integer")
+            raise ValueError(
+                f"edge_type holds {edge_type[whole != edge_type][0].item()}, no integer"
+            )
         return [*tensors[:-1], whole]
 
 

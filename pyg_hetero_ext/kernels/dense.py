@@ -45,7 +45,11 @@ def empty(like: Tensor, *shape: int) -> Tensor:
 def upload(numbers: Sequence[Any] | np.ndarray, device: torch.device) -> Tensor:
     """An int32 table on ``device``. From pinned memory, the copy does not wait for a GPU."""
     table = torch.from_numpy(np.array(numbers, dtype=np.int32))
-    return table.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else table.to(device)
+    return (
+        table.pin_memory().to(device, non_blocking=True)
+        if device.type == "cuda"
+        else table.to(device)
+    )
 
 
 def matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -35,20 +35,24 @@ def spmm(matrix: Csr, x: Tensor, weight: Tensor | None = None) -> Tensor:
     return _sum_rows(matrix, terms)
 
 
-def attention_weights(by_dst: Csr, logits: Logits) -> Tensor:
-    """[entries, heads], after dropout."""
-    row, edge = by_dst.rows().long(), by_dst.edge
-    assert edge is not None
-    logit = logits.src.index_select(0, by_dst.col) + logits.dst.index_select(0, row)
+def attention_weights(
+    src: Tensor, dst: Tensor, edge: Tensor, logits: Logits, first: int = 0
+) -> Tensor:
+    """[edges, heads], after dropout. For the mask, the edge numbers count from ``first``."""
+    logit = logits.src.index_select(0, src) + logits.dst.index_select(0, dst)
     if logits.edge is not None:
         logit = logit + logits.edge.index_select(0, edge)
-    alpha = softmax(F.leaky_relu(logit, logits.slope), row, num_nodes=by_dst.num_rows)
-    return alpha if logits.keys is None else alpha * logits.kept(edge).t() * logits.rescale()
+    alpha = softmax(F.leaky_relu(logit, logits.slope), dst.long(), num_nodes=logits.dst.size(0))
+    return (
+        alpha if logits.keys is None else alpha * logits.kept(edge + first).t() * logits.rescale()
+    )
 
 
 def attention_forward(by_dst: Csr, values: Tensor, logits: Logits) -> tuple[Tensor, Softmax]:
-    messages = attention_weights(by_dst, logits).unsqueeze(2) * values.index_select(0, by_dst.col)
-    return _sum_rows(by_dst, messages), Softmax(logits.dst, logits.dst)  # No backward reads it.
+    assert by_dst.edge is not None
+    alpha = attention_weights(by_dst.col, by_dst.rows(), by_dst.edge, logits)
+    out = _sum_rows(by_dst, alpha.unsqueeze(2) * values.index_select(0, by_dst.col))
+    return out, Softmax(logits.dst, logits.dst)  # Only a backward kernel would read these.
 
 
 def basis_products(

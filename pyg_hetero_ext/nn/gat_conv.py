@@ -2,9 +2,9 @@
 
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch_geometric import nn as pyg
 from torch_geometric.nn import Linear
 from torch_geometric.nn.inits import glorot, zeros
 from torch_geometric.typing import OptTensor, SparseTensor
@@ -12,13 +12,16 @@ from torch_geometric.utils import is_torch_sparse_tensor, softmax
 from torch_geometric.utils.sparse import set_sparse_value
 
 from pyg_hetero_ext.checks import check_positive, check_probability, check_shape, check_tensor
-from pyg_hetero_ext.nn.support import gat
-from pyg_hetero_ext.nn.support.base import FusedConv
-from pyg_hetero_ext.nn.support.lazy import apply_linear, new_parameter
-from pyg_hetero_ext.nn.terms.attention import add_attention, attention_batches
-from pyg_hetero_ext.nn.terms.totals import Job, Totals
-from pyg_hetero_ext.ops.attention import attention_weights
-from pyg_hetero_ext.plan.adjacency import Plan, read_adjacency
+from pyg_hetero_ext.engine.batches import Batches, Relation, attention_weights
+from pyg_hetero_ext.engine.tape import Tape
+from pyg_hetero_ext.engine.terms import AttentionTerm
+from pyg_hetero_ext.graph.formats import read_adjacency
+from pyg_hetero_ext.graph.plan import Plan
+from pyg_hetero_ext.nn.base import FusedConv
+from pyg_hetero_ext.nn.gat_term import count_nodes, explicit_edges, gat_term, why_not_fused
+from pyg_hetero_ext.nn.lazy import new_parameter
+from pyg_hetero_ext.nn.linear import apply_linear
+from pyg_hetero_ext.nn.rules import built_in_rule, not_matrices, pair
 
 
 class GATConv(FusedConv):
@@ -119,29 +122,35 @@ class GATConv(FusedConv):
             return_attention_weights: also return ``(edges, alpha)``, self-loops included; for a
                 ``SparseTensor``, the matrix with ``alpha`` as its values.
         """
-        x_src, x_dst = x if isinstance(x, (tuple, list)) else (x, x)
-        for features in (x_src,) if x_dst is None else (x_src, x_dst):
-            check_tensor("x", features)
-            check_shape("x", features, "nodes", "features")
-        if self.is_customised(GATConv) or gat.why_not_fused(self):
-            out, edges, alpha = self._propagate(x_src, x_dst, edge_index, edge_attr, size)
-        else:
-            explicit = bool(return_attention_weights)
-            term, edges = gat.gat_term(self, x_src, x_dst, edge_index, edge_attr, size, explicit)
-            totals = Totals()
-            (batch,) = attention_batches(totals, [Job.of(None, None, term)])
-            add_attention(totals, [batch])
-            out = totals.finish()[None]
-            if explicit:
-                alpha = attention_weights(batch.graph, batch.logits).to(out.dtype)
+        given = (x, edge_index, edge_attr, size)
         if not return_attention_weights:
-            return out
+            return self._schedule.run(self, self._convolve, given)
+        out, edges, alpha = self._convolve(Tape(), *given, explicit=True)
         if isinstance(edges, SparseTensor):
             return out, edges.set_value(alpha, layout="coo")
         return out, (
             set_sparse_value(edges, alpha) if is_torch_sparse_tensor(edges) else edges,
             alpha,
         )
+
+    def _convolve(
+        self, tape: Tape, x: Any, edge_index: Any, edge_attr: Any, size: Any, explicit: bool = False
+    ) -> Any:
+        """The output and, if ``explicit``, the edges and their attention weights."""
+        x_src, x_dst = pair(x)
+        for features in (x_src,) if x_dst is None else (x_src, x_dst):
+            check_tensor("x", features)
+            check_shape("x", features, "nodes", "features")
+        self.refuse_fused_step(edge_index)
+        if self.is_customised(GATConv) or why_not_fused(self):
+            found = self._propagate(x_src, x_dst, edge_index, edge_attr, size)
+            return found if explicit else found[0]
+        term, edges = gat_term(self, x_src, x_dst, edge_index, edge_attr, size, explicit)
+        batches = Batches(tape, [Relation(None, None, term)])
+        out = batches.run()[None, ()]
+        if not explicit:
+            return out
+        return out, edges, attention_weights(batches.step_of[0], [term], tape)[0].to(out.dtype)
 
     def edge_update(
         self,
@@ -154,7 +163,7 @@ class GATConv(FusedConv):
     ) -> Tensor:
         """The attention weights [edges, heads], from the two ends' terms of the logits."""
         logit = alpha_j if alpha_i is None else alpha_i + alpha_j
-        if edge_attr is not None and self.lin_edge is not None:
+        if edge_attr is not None and self.lin_edge is not None and index.size(0) > 0:
             logit = logit + (self._by_head(self.lin_edge, edge_attr) * self.att_edge).sum(2)
         alpha = softmax(F.leaky_relu(logit, self.negative_slope), index, ptr, dim_size)
         return F.dropout(alpha, self.dropout, self.training)
@@ -175,9 +184,9 @@ class GATConv(FusedConv):
         size: Any,
     ) -> tuple[Tensor, Any, Tensor]:
         adjacency = read_adjacency("edge_index", edge_index, x_src.device, self.flow)
-        counts = gat.count_nodes(self, x_src, x_dst, adjacency, size)
-        edges, edge_attr = gat.explicit_edges(self, edge_index, edge_attr, counts)
-        pairs = torch.stack(read_adjacency("edge_index", edges).endpoints()).long()
+        counts = count_nodes(self, x_src, x_dst, adjacency, size)
+        edges, edge_attr = explicit_edges(self, edge_index, edge_attr, counts)
+        pairs = read_adjacency("edge_index", edges).pairs()
         h_src = self._by_head(self.lin_src if self.lin is None else self.lin, x_src)
         h_dst = h_src if x_dst is x_src and self.lin is not None else None
         if h_dst is None and x_dst is not None:
@@ -200,3 +209,20 @@ class GATConv(FusedConv):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.in_channels}, {self.out_channels}, heads={self.heads})"
+
+
+@built_in_rule(pyg.GATConv)
+@built_in_rule(GATConv)
+def _gat(
+    conv: Any,
+    x: Any,
+    edge_index: Any,
+    edge_attr: Tensor | None = None,
+    size: Any = None,
+    return_attention_weights: Any = None,
+) -> AttentionTerm | str:
+    if return_attention_weights is not None:
+        return "attention weights are returned"
+    x_src, x_dst = pair(x)
+    reason = not_matrices(x) or why_not_fused(conv)
+    return reason or gat_term(conv, x_src, x_dst, edge_index, edge_attr, size)[0]

@@ -7,28 +7,31 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.nn import Linear
+from torch_geometric.nn.aggr import SumAggregation
 from torch_geometric.nn.inits import glorot, reset
 from torch_geometric.nn.resolver import activation_resolver
 from torch_geometric.typing import EdgeType, Metadata, NodeType, OptTensor
 from torch_geometric.utils import softmax
 
-from pyg_hetero_ext.checks import check_positive, check_probability
+from pyg_hetero_ext.checks import check_positive, check_probability, check_ranges, check_shape
+from pyg_hetero_ext.engine.batches import Batches, Relation, attention_weights
+from pyg_hetero_ext.engine.edges import edge_argument
+from pyg_hetero_ext.engine.steps import has_gradient_hooks
+from pyg_hetero_ext.engine.tape import Tape
+from pyg_hetero_ext.engine.terms import AttentionTerm
+from pyg_hetero_ext.graph.formats import read_adjacency
+from pyg_hetero_ext.graph.plan import plan_each, unplanned
+from pyg_hetero_ext.nn import schema
+from pyg_hetero_ext.nn.base import FusedConv, Routing
+from pyg_hetero_ext.nn.hooks import has_hooks
+from pyg_hetero_ext.nn.keys import TypeDict, type_keys
+from pyg_hetero_ext.nn.lazy import new_parameter
+from pyg_hetero_ext.nn.linear import apply_each, apply_linear, is_plain_linear
+from pyg_hetero_ext.nn.masks import EdgeMasks
 from pyg_hetero_ext.nn.semantic_attention import check_batch, check_beta, mix, semantic_weights
-from pyg_hetero_ext.nn.support import schema
-from pyg_hetero_ext.nn.support.base import FusedConv, Routing
-from pyg_hetero_ext.nn.support.keys import TypeDict, type_keys
-from pyg_hetero_ext.nn.support.lazy import apply_linear, new_parameter
-from pyg_hetero_ext.nn.support.masks import EdgeMasks
-from pyg_hetero_ext.nn.terms.attention import (
-    AttentionBatch,
-    AttentionTerm,
-    attention_batches,
-    repeat_rows,
-)
-from pyg_hetero_ext.nn.terms.totals import Job, Totals, edge_argument
-from pyg_hetero_ext.ops.attention import attend, attention_weights
-from pyg_hetero_ext.ops.degree import slot_edges
-from pyg_hetero_ext.plan.adjacency import plan_each, read_adjacency
+from pyg_hetero_ext.tracing import constant
+
+_FUSED_ACTIVATIONS = {torch.nn.ReLU: "relu", torch.nn.ELU: "elu", torch.nn.Identity: "none"}
 
 
 class AttentionWeights(NamedTuple):
@@ -153,58 +156,24 @@ class HANConv(FusedConv):
                 forms in which they are returned.
             return_attention_weights: also return, last, the ``AttentionWeights``.
         """
-        edge_types = self._edge_types_in(edge_index_dict)
-        outputs = [kind for kind in x_dict if kind in self.targets]
-        hidden = {
-            kind: self._project(x_dict, kind)
-            for kind in dict.fromkeys(
-                [*outputs, *[end for k in edge_types for end in (k[0], k[2])]]
-            )
+        returns = (return_semantic_attention_weights, return_attention_weights)
+        if batch_dict is None and semantic_weights_dict is None and not any(returns):
+            out_dict = self._schedule.run(self, self._convolve, (x_dict, edge_index_dict))
+            return self.masks.tie(out_dict, x_dict)
+        tape = Tape()
+        hidden, relations = self._prepare(tape, x_dict, edge_index_dict)
+        z, weights = self._attend(tape, relations, edge_index_dict, return_attention_weights)
+        out_dict, by_node_type = self._weigh(hidden, z, batch_dict, semantic_weights_dict)
+        semantic = {
+            edge_type: share
+            for kind, beta in by_node_type.items()
+            if beta is not None
+            for edge_type, share in zip([k for k in z if k[2] == kind], beta.unbind(-1))
         }
-        jobs = [self._job(kind, hidden, edge_index_dict[kind]) for kind in edge_types]
-        fused = not (self.masks.is_active() or self.is_customised(HANConv))
-        blocks: dict[NodeType, list[Tensor]] = {kind: [] for kind in outputs}
-        order: dict[NodeType, list[EdgeType]] = {kind: [] for kind in outputs}
-        weights = AttentionWeights({}, {})
-        for batch in attention_batches(Totals(), jobs, together=not fused):
-            out = (
-                attend(batch.graph, batch.values, batch.logits) if fused else self._propagate(batch)
-            )
-            if getattr(self.act, "inplace", False):
-                out = out.clone()
-            for block, part in zip(
-                batch.destinations, batch.split(self.act(out.flatten(1))), strict=True
-            ):
-                blocks[block.jobs[0].group].append(
-                    part.unflatten(0, (block.num_nodes, len(block.jobs)))
-                )
-                order[block.jobs[0].group] += [job.key for job in block.jobs]
-            if return_attention_weights:
-                alpha = attention_weights(batch.graph, batch.logits).to(out.dtype)
-                parts = alpha.split([job.num_edges for job in batch.jobs])
-                weights.node.update(
-                    {job.key: part for job, part in zip(batch.jobs, parts, strict=True)}
-                )
-
-        out_dict, by_node_type = {kind: hidden[kind] for kind in outputs}, dict.fromkeys(outputs)
-        for kind in [kind for kind in outputs if blocks[kind]]:
-            incoming = [edge_type for edge_type in edge_types if edge_type[2] == kind]
-            graphs = self._graphs_of(batch_dict, kind, hidden[kind])
-            if semantic_weights_dict is None:
-                beta = semantic_weights(blocks[kind], self._key, self.q, graphs)
-            else:
-                beta = _given_weights(
-                    semantic_weights_dict, incoming, order[kind], graphs, hidden[kind]
-                )
-            out_dict[kind] = mix(blocks[kind], beta, graphs)
-            if return_semantic_attention_weights or return_attention_weights:
-                weights.semantic.update(dict(zip(order[kind], beta.unbind(-1), strict=True)))
-                by_node_type[kind] = torch.stack([weights.semantic[k] for k in incoming], -1)
-        extras = [by_node_type] * return_semantic_attention_weights + [
-            weights
-        ] * return_attention_weights
+        extras = (by_node_type, AttentionWeights(weights, semantic))
+        wanted = [extra for extra, is_wanted in zip(extras, returns) if is_wanted]
         out_dict = self.masks.tie(out_dict, x_dict)
-        return (out_dict, *extras) if extras else out_dict
+        return (out_dict, *wanted) if wanted else out_dict
 
     def message(
         self,
@@ -220,42 +189,118 @@ class HANConv(FusedConv):
         alpha = F.dropout(softmax(logit, index, ptr, size_i), self.dropout, self.training)
         return (alpha.unsqueeze(2).to(x_j.dtype) * x_j).flatten(1)
 
-    def _edge_types_in(self, edge_index_dict: Mapping[EdgeType, Any]) -> list[EdgeType]:
+    def _prepare(
+        self, tape: Tape, x_dict: Mapping[NodeType, Tensor], edge_index_dict: Mapping[EdgeType, Any]
+    ) -> tuple[dict[NodeType, Tensor], list[Relation]]:
+        """The projected features of the targets, and a term for each edge type."""
         schema.check_edge_types(
             "edge_index_dict", edge_index_dict, self._edge_keys, self.edge_types
         )
-        return [
-            kind for kind in edge_index_dict if kind in self._edge_keys and kind[2] in self.targets
-        ]
+        edge_types = [k for k in edge_index_dict if k in self._edge_keys and k[2] in self.targets]
+        outputs = [kind for kind in x_dict if kind in self.targets]
+        needed = dict.fromkeys([*outputs, *[end for k in edge_types for end in (k[0], k[2])]])
+        for kind in needed:
+            check_shape(("x_dict", kind), schema.features_of(x_dict, kind), "nodes", "features")
+        schema.require_channels(self.in_channels, needed)
+        hidden = apply_each(tape, {kind: self.proj[kind] for kind in needed}, "x_dict", x_dict)
+        relations, options = [], (self.negative_slope, self.dropout if self.training else 0.0)
+        for kind in edge_types:
+            src, dst, key = hidden[kind[0]], hidden[kind[2]], self._edge_keys[kind]
+            self.refuse_fused_step(edge_index_dict[kind])
+            edges = read_adjacency(
+                edge_argument(kind), edge_index_dict[kind], src.device, self.flow
+            )
+            vectors = (self.lin_src[key], self.lin_dst[key])
+            term = AttentionTerm(src, dst, edges, None, None, *vectors, *options)
+            relations.append(Relation(kind, kind[2], term))
+        return {kind: hidden[kind] for kind in outputs}, relations
 
-    def _project(self, x_dict: Mapping[NodeType, Tensor], kind: NodeType) -> Tensor:
-        x = schema.features_of(x_dict, kind)
-        schema.require_channels(self.in_channels, [kind])
-        return apply_linear(self.proj[kind], ("x_dict", kind), x)
+    def _needs_propagate(self) -> bool:
+        is_sum = type(self.aggr_module) is SumAggregation
+        return self.masks.is_active() or self.is_customised(HANConv) or not is_sum
+
+    def _convolve(
+        self, tape: Tape, x_dict: Mapping[NodeType, Tensor], edge_index_dict: Mapping[EdgeType, Any]
+    ) -> dict[NodeType, Tensor]:
+        """Both levels in one operator, if nothing stands between them that it does not know."""
+        hidden, relations = self._prepare(tape, x_dict, edge_index_dict)
+        act, k_lin = _FUSED_ACTIVATIONS.get(type(self.act)), self.k_lin
+        is_known = (
+            act is not None and not has_hooks(self.act) and getattr(self.act, "alpha", 1) == 1
+        )
+        is_plain = is_plain_linear(k_lin) and k_lin.bias is not None
+        is_hooked = has_gradient_hooks([self.q, *x_dict.values(), *self.proj.parameters()])
+        if self._needs_propagate() or not (is_known and is_plain) or is_hooked:
+            tape.is_void = True
+            return self._weigh(hidden, self._attend(tape, relations, edge_index_dict)[0])[0]
+        width = constant(self.q.size(1))
+        check_shape("k_lin.weight", k_lin.weight, width, self.out_channels)
+        for step in Batches(tape, relations).steps.values():
+            key = tuple([step.operand(tensor) for tensor in (k_lin.weight, k_lin.bias, self.q)])
+            found = step.run(tape, ("semantic", act, key, width))
+            hidden.update({kind: out for (kind, _), out in found.items()})
+        return hidden
+
+    def _attend(
+        self,
+        tape: Tape,
+        relations: list[Relation],
+        edge_index_dict: Mapping[EdgeType, Any],
+        with_weights: bool = False,
+    ) -> tuple[dict[EdgeType, Tensor], dict[EdgeType, Tensor]]:
+        """The first level: each edge type's ``z`` and, if wanted, its attention weights."""
+        batches = Batches(tape, [Relation(kind, kind, term) for kind, _, term in relations])
+        if self._needs_propagate():
+            z = {k: self._propagate(k, term, edge_index_dict[k]) for k, _, term in relations}
+        else:
+            z = {kind: out for (kind, _), out in batches.run().items()}
+        weights = {}
+        for step in batches.steps.values() if with_weights else ():
+            own = [r for r, other in zip(relations, batches.step_of) if other is step]
+            found = attention_weights(step, [relation.term for relation in own], tape)
+            weights.update({r.edge_type: a.to(r.term.x_src.dtype) for r, a in zip(own, found)})
+        return {kind: self.act(z[kind]) for kind, _, _ in relations}, weights
+
+    def _propagate(self, kind: EdgeType, term: AttentionTerm, edges: Any) -> Tensor:
+        """One call for each edge type, with the arguments that PyG passes."""
+        name, ends = edge_argument(kind), (term.x_src, term.x_dst)
+        x = tuple([h.unflatten(1, term.att_src.shape[1:]) for h in ends if h is not None])
+        pairs = term.edge_index.pairs(name)
+        check_ranges([(name, "node", ids, h.size(0)) for ids, h in zip(pairs, x)])
+        alpha = ((x[0] * term.att_src).sum(2), (x[1] * term.att_dst).sum(2))
+        mask = self.masks.scale(kind, pairs.size(1), term.x_src)
+        if mask is not None:
+            return self.propagate(self.oriented(pairs), routing=Routing(mask), x=x, alpha=alpha)
+        edges = unplanned(edges)
+        is_usual = (
+            not isinstance(edges, Tensor)
+            or edges.layout != torch.strided
+            or edges.dtype == torch.long
+        )
+        return self.propagate(edges if is_usual else edges.long(), x=x, alpha=alpha)
+
+    def _weigh(
+        self,
+        hidden: dict[NodeType, Tensor],
+        z: dict[EdgeType, Tensor],
+        batch_dict: Mapping[NodeType, Tensor] | None = None,
+        given: Mapping[Any, Tensor | None] | None = None,
+    ) -> tuple[dict[NodeType, Tensor], dict[NodeType, Tensor | None]]:
+        """The second level: the outputs, and the weights of each one's edge types."""
+        out_dict, betas = dict(hidden), dict.fromkeys(hidden)
+        for kind, h in hidden.items():
+            incoming = [edge_type for edge_type in z if edge_type[2] == kind]
+            if incoming:
+                xs, graphs = [z[k] for k in incoming], self._graphs_of(batch_dict, kind, h)
+                if given is None:
+                    beta = semantic_weights(xs, self._key, self.q, graphs)
+                else:
+                    beta = _given_weights(given, incoming, graphs, h)
+                out_dict[kind], betas[kind] = mix(xs, beta, graphs), beta
+        return out_dict, betas
 
     def _key(self, z: Tensor) -> Tensor:
         return apply_linear(self.k_lin, "the output of act", z)
-
-    def _job(self, kind: EdgeType, hidden: dict[NodeType, Tensor], edges: Any) -> Job:
-        src, dst, key = hidden[kind[0]], hidden[kind[2]], self._edge_keys[kind]
-        vectors = (self.lin_src[key], self.lin_dst[key])
-        adjacency = read_adjacency(edge_argument(kind), edges, src.device, self.flow)
-        dropout = self.dropout if self.training else 0.0
-        term = AttentionTerm(
-            src, dst, adjacency, None, None, *vectors, self.negative_slope, dropout
-        )
-        return Job.of(kind, kind[2], term)
-
-    def _propagate(self, batch: AttentionBatch) -> Tensor:
-        """All edge types in one call, each with its own copy of its nodes."""
-        copies = [
-            repeat_rows(block.jobs[0].term.x_dst, len(block.jobs)) for block in batch.destinations
-        ]
-        x_dst = torch.cat([x.view(-1, *batch.values.shape[1:]) for x in copies])
-        edge_index = self.oriented(slot_edges(batch.graph)[0][:2])
-        x, alpha = (batch.values, x_dst), (batch.logits.src, batch.logits.dst)
-        mask = self.masks.scale({job.key: job.num_edges for job in batch.jobs}, x_dst)
-        return self.propagate(edge_index, routing=Routing(mask), x=x, alpha=alpha)
 
     @staticmethod
     def _graphs_of(
@@ -273,22 +318,15 @@ class HANConv(FusedConv):
 
 
 def _given_weights(
-    given: Mapping[Any, Any],
-    incoming: list[EdgeType],
-    order: list[EdgeType],
-    graphs: Tensor | None,
-    x: Tensor,
+    given: Mapping[Any, Any], incoming: list[EdgeType], graphs: Tensor | None, x: Tensor
 ) -> Tensor:
-    """The caller's semantic weights for one node type, in the ``order`` of its blocks."""
+    """The caller's semantic weights for one node type's ``incoming`` edge types."""
     kind = incoming[0][2]
-    if given.get(kind) is not None:
-        check_beta(("semantic_weights_dict", kind), given[kind], len(incoming), graphs, x)
-        given = dict(zip(incoming, given[kind].unbind(-1), strict=True))
-    missing = [edge_type for edge_type in order if edge_type not in given]
-    if missing:
-        raise ValueError(f"semantic_weights_dict has neither {kind!r} nor {missing}")
-    beta = torch.stack(
-        [torch.as_tensor(given[edge_type], device=x.device) for edge_type in order], -1
-    )
-    check_beta("semantic_weights_dict", beta, len(order), graphs, x)
+    name, beta = ("semantic_weights_dict", kind), given.get(kind)
+    if beta is None:
+        missing = [edge_type for edge_type in incoming if edge_type not in given]
+        if missing:
+            raise ValueError(f"semantic_weights_dict has neither {kind!r} nor {missing}")
+        beta = torch.stack([torch.as_tensor(given[k], device=x.device) for k in incoming], -1)
+    check_beta(name, beta, len(incoming), graphs, x)
     return beta

@@ -2,19 +2,22 @@
 
 import warnings
 from collections.abc import Mapping
+from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.nn import Module
 from torch_geometric.nn.module_dict import ModuleDict
 from torch_geometric.typing import EdgeType, NodeType
 from torch_geometric.utils.hetero import check_add_self_loops
 
-from pyg_hetero_ext.nn.convert.relations import RelationCall, convolve, describe
-from pyg_hetero_ext.nn.support.keys import type_keys
-from pyg_hetero_ext.nn.support.masks import EdgeMasks
-from pyg_hetero_ext.plan.adjacency import plan_each
+from pyg_hetero_ext.engine.schedule import Schedule
+from pyg_hetero_ext.engine.tape import Tape
+from pyg_hetero_ext.graph.plan import plan_each
+from pyg_hetero_ext.nn.keys import type_keys
+from pyg_hetero_ext.nn.masks import EdgeMasks
+from pyg_hetero_ext.nn.merging import merge_by_type
+from pyg_hetero_ext.nn.relations import RelationCall, convolve, describe
 
 _AGGRS = (
     "sum",
@@ -80,7 +83,7 @@ class HeteroConv(Module):
             )
         self.convs, self.aggr = _Convs(convs), aggr
         self.masks = EdgeMasks(convs)
-        self._batching: dict[EdgeType, str] = {}
+        self._schedule = Schedule()
 
     def reset_parameters(self) -> None:
         for conv in self.convs.values():
@@ -90,7 +93,7 @@ class HeteroConv(Module):
 
     def batching_report(self) -> str:
         """Which edge types the last call batched, and why not the others."""
-        return describe(self._batching) or "The layer has not been called."
+        return describe(self._schedule.report or {}) or "The layer has not been called."
 
     def forward(
         self, *args_dict: Mapping[Any, Any], **kwargs_dict: Mapping[Any, Any]
@@ -99,40 +102,29 @@ class HeteroConv(Module):
 
         Keywords end in ``_dict``. An edge type that no argument mentions is skipped.
         """
+        names, given = tuple(kwargs_dict), (*args_dict, *kwargs_dict.values())
+        parts = self._schedule.run(self, partial(self._convolve, names), given, names)
+        return self._modules["masks"].tie(merge_by_type(parts, self.aggr), given)
+
+    def _convolve(self, names: tuple[str, ...], tape: Tape, *given: Any) -> dict[Any, Any]:
+        """The last of the ``given`` dicts are the keywords with these names."""
+        first = len(given) - len(names)
+        args_dict, kwargs_dict = given[:first], dict(zip(names, given[first:]))
         for name in kwargs_dict:
             if not name.endswith("_dict"):
                 raise ValueError(f"The keywords of HeteroConv must end in '_dict', got {name!r}")
         calls = []
-        counts: dict[NodeType, int] = {}
         for kind, conv in self.convs.items():
-            if not any([kind in given for given in (*args_dict, *kwargs_dict.values())]):
+            if not any([kind in values for values in given]):
                 continue
-            args = tuple([value for given in args_dict for value in _pick(given, kind)])
+            args = tuple([value for values in args_dict for value in _pick(values, kind)])
             kwargs = {
                 name[:-5]: value
-                for name, given in kwargs_dict.items()
-                for value in _pick(given, kind)
+                for name, values in kwargs_dict.items()
+                for value in _pick(values, kind)
             }
             calls.append(RelationCall(kind, conv, args, kwargs))
-            counts[kind[2]] = counts.get(kind[2], 0) + 1
-        outputs, how = convolve(calls, self.aggr in ("sum", "mean"))
-        if not torch.compiler.is_compiling():
-            self._batching = how
-        merged = {kind: self._merge(found, counts[kind]) for kind, found in outputs.items()}
-        return self.masks.tie(merged, (args_dict, kwargs_dict))
-
-    def _merge(self, outputs: list[Tensor], count: int) -> Tensor:
-        if self.aggr is None:
-            return torch.stack(outputs, 1)
-        if count == 1:
-            return outputs[0]
-        if self.aggr in ("sum", "mean"):
-            total = sum(outputs[1:], outputs[0])
-            return total / count if self.aggr == "mean" else total
-        if self.aggr == "cat":
-            return torch.cat(outputs, -1)
-        merged = getattr(torch, self.aggr)(torch.stack(outputs), dim=0)
-        return merged if isinstance(merged, Tensor) else merged[0]
+        return convolve(tape, calls, self.aggr in ("sum", "mean"))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(num_relations={len(self.convs)})"

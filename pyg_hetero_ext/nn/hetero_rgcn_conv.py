@@ -8,11 +8,18 @@ from torch import Tensor
 from torch_geometric.nn.inits import zeros
 from torch_geometric.typing import EdgeType, Metadata, NodeType
 
-from pyg_hetero_ext.checks import check_float, check_shape, product_dtype
-from pyg_hetero_ext.nn.support import schema
-from pyg_hetero_ext.nn.support.base import Routing
-from pyg_hetero_ext.nn.support.keys import type_keys
-from pyg_hetero_ext.nn.support.lazy import (
+from pyg_hetero_ext.checks import check_edge_weight, check_float, check_shape
+from pyg_hetero_ext.engine.batches import Batches, Relation, SelfTerm
+from pyg_hetero_ext.engine.edges import Edges, edge_argument
+from pyg_hetero_ext.engine.tape import Tape
+from pyg_hetero_ext.engine.terms import LinearTerm
+from pyg_hetero_ext.graph.features import densify
+from pyg_hetero_ext.graph.formats import read_adjacency
+from pyg_hetero_ext.graph.plan import plan_each
+from pyg_hetero_ext.nn import schema
+from pyg_hetero_ext.nn.base import Routing
+from pyg_hetero_ext.nn.keys import type_keys
+from pyg_hetero_ext.nn.lazy import (
     LazyModule,
     LazyParameterDict,
     is_lazy,
@@ -20,15 +27,8 @@ from pyg_hetero_ext.nn.support.lazy import (
     new_parameter,
     reset_glorot,
 )
-from pyg_hetero_ext.nn.support.masks import EdgeMasks
-from pyg_hetero_ext.nn.support.relational import RelationalConv, check_edge_weight
-from pyg_hetero_ext.nn.terms.linear import LinearBatch, LinearTerm, add_linear
-from pyg_hetero_ext.nn.terms.totals import Job, Totals, edge_argument
-from pyg_hetero_ext.ops.degree import edge_coefficients
-from pyg_hetero_ext.ops.precision import sum_dtype
-from pyg_hetero_ext.ops.project import densify
-from pyg_hetero_ext.plan.adjacency import plan_each, read_adjacency
-from pyg_hetero_ext.plan.graph import Graph, Options, replaced
+from pyg_hetero_ext.nn.masks import EdgeMasks
+from pyg_hetero_ext.nn.relational import RelationalConv
 
 
 class HeteroRGCNConv(RelationalConv, LazyModule):
@@ -124,6 +124,16 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
 
         The values of a sparse adjacency are its edge weights, unless those are given.
         """
+        given = (x_dict, edge_index_dict, edge_weight_dict or {})
+        return self.masks.tie(self._schedule.run(self, self._convolve, given), x_dict)
+
+    def _convolve(
+        self,
+        tape: Tape,
+        x_dict: Mapping[NodeType, Tensor],
+        edge_index_dict: Mapping[EdgeType, Any],
+        edge_weight_dict: Mapping[EdgeType, Tensor],
+    ) -> dict[NodeType, Tensor]:
         schema.check_edge_types(
             "edge_index_dict", edge_index_dict, self._edge_keys, self.edge_types
         )
@@ -141,32 +151,21 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
             check_shape(("x_dict", kind), x, "nodes", "features")
 
         norm = None if self.masks.is_active() else self.fused_norm(HeteroRGCNConv)
-        jobs = self._jobs(edge_types, x_dict, edge_index_dict, edge_weight_dict or {}, norm)
-        totals = Totals()
-        reached = {job.group for job in jobs}
+        relations = self._relations(edge_types, x_dict, edge_index_dict, edge_weight_dict, norm)
+        selves = []
         for kind in outputs:
             x, key = x_dict[kind], self._node_keys[kind]
-            root = self.root.get(key)
+            root, bias = self.root.get(key), self.bias.get(key)
             if root is not None:
                 materialise(root, x.size(1), self.out_channels)
-                check_shape(("x_dict", kind), x, "nodes", root.size(0))
-            elif kind not in reached:
-                totals.add(
-                    kind,
-                    torch.zeros(
-                        x.size(0), self.out_channels, dtype=product_dtype(x), device=x.device
-                    ),
-                )
-            totals.add_self(kind, x, root, self.bias.get(key))
-        shares = self._node_shares(jobs) if self.norm == "node" and jobs else None
+            selves.append(SelfTerm(kind, ("x_dict", kind), x, self.out_channels, root, bias))
+        parts = list(Batches(tape, [] if norm is None else relations, selves).run().items())
         if norm is None:
-            add_linear(totals, jobs, lambda batch: self._propagate(batch, shares))
-        else:
-            add_linear(
-                totals, jobs if shares is None else [_scaled(job, shares[job.key]) for job in jobs]
-            )
-        sums = totals.finish()
-        return self.masks.tie({kind: sums[kind] for kind in outputs}, x_dict)
+            parts += self._propagate(relations, bool(edge_weight_dict))
+        sums: dict[Any, Tensor] = {}
+        for (kind, _), part in parts:
+            sums[kind] = sums[kind] + part if kind in sums else part
+        return {kind: sums[kind] for kind in outputs}
 
     def _common_width(self, widths: dict[NodeType, int]) -> int:
         if (self.num_bases or self.num_blocks) and len(set(widths.values())) > 1:
@@ -183,26 +182,32 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
         width = self._common_width({kind[0]: x_dict[kind[0]].size(1) for kind in edge_types})
         if self.num_bases is not None and edge_types:
             materialise(self.basis, self.num_bases, width, self.out_channels)
-            comp = torch.stack([self.comp[self._edge_keys[kind]] for kind in edge_types])
-            return list((comp @ self.basis.flatten(1)).view(-1, *self.basis.shape[1:]).unbind())
+            mixed: dict[EdgeType, Tensor] = {}
+            # Each destination type apart, so that one that the loss ignores gets no gradients.
+            for target in dict.fromkeys([kind[2] for kind in edge_types]):
+                kinds = [kind for kind in edge_types if kind[2] == target]
+                comp = torch.stack([self.comp[self._edge_keys[kind]] for kind in kinds])
+                matrices = (comp @ self.basis.flatten(1)).view(-1, *self.basis.shape[1:])
+                mixed.update(dict(zip(kinds, matrices.unbind())))
+            return [mixed[kind] for kind in edge_types]
         weights = [self.weight[self._edge_keys[kind]] for kind in edge_types]
         for kind, weight in zip(edge_types, weights, strict=True):
             if is_lazy(weight):
                 materialise(weight, *self.matrix_shape(x_dict[kind[0]].size(1)))
         return weights
 
-    def _jobs(
+    def _relations(
         self,
         edge_types: list[EdgeType],
         x_dict: Mapping[NodeType, Tensor],
         edge_index_dict: Mapping[EdgeType, Any],
         edge_weight_dict: Mapping[EdgeType, Tensor],
         norm: str | None,
-    ) -> list[Job]:
+    ) -> list[Relation]:
         for kind in edge_weight_dict:
             if kind not in edge_index_dict:
                 raise ValueError(f"edge_weight_dict has {kind!r}, which edge_index_dict lacks")
-        jobs = []
+        relations = []
         for kind, weight in zip(edge_types, self._weights(edge_types, x_dict), strict=True):
             x_src, x_dst = x_dict[kind[0]], x_dict[kind[2]]
             check_shape(
@@ -217,63 +222,44 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
                 check_edge_weight(
                     ("edge_weight_dict", kind), edge_weight, adjacency.num_edges(), x_src.device
                 )
-            elif edge_weight_dict and norm is None:
-                edge_weight = weight.new_ones(adjacency.num_edges())
-            scaling = "sum" if norm in (None, "node") else norm
-            term = LinearTerm(x_src, x_dst, adjacency, weight, scaling, edge_weight)
-            jobs.append(Job.of(kind, kind[2], term))
-        return jobs
+            term = LinearTerm(x_src, x_dst, adjacency, weight, norm or "sum", edge_weight)
+            relations.append(Relation(kind, kind[2], term))
+        return relations
 
-    def _node_shares(self, jobs: list[Job]) -> dict[EdgeType, Tensor]:
-        """One over the in-degree, per edge. It counts relations that run in other batches too."""
-        shares = {}
-        for group in dict.fromkeys([job.group for job in jobs]):
-            incoming = [job for job in jobs if job.group == group]
-            graph = Graph(Options(0, incoming[0].size[1], len(incoming)))
-            for job in incoming:
-                graph.add(edge_argument(job.key), job.adjacency, job.size)
-            weight = incoming[0].term.weight
-            ones = weight.new_ones(graph.num_edges(), dtype=sum_dtype(weight.dtype))
-            parts = edge_coefficients(graph, "node", ones).split(
-                [job.num_edges for job in incoming]
+    def _propagate(self, relations: list[Relation], weighted: bool) -> list[tuple[Any, Tensor]]:
+        """One ``propagate`` for each edge type. If any has edge weights, all get some."""
+        shares = self._node_shares(relations) if self.norm == "node" and relations else {}
+        norm, parts = "sym" if self.norm == "sym" else None, []
+        for kind, group, term in relations:
+            edges, count, edge_weight = Edges(), term.edge_index.num_edges(), term.edge_weight
+            edges.add(edge_argument(kind), term.edge_index, term.x_src, term.x_dst)
+            if weighted and edge_weight is None:
+                edge_weight = term.weight.new_ones(count)
+            mask = self.masks.scale(kind, count, term.weight)
+            scale = self.message_scale(
+                edges, term.weight, norm, edge_weight, mask, shares.get(kind)
             )
-            shares.update({job.key: part for job, part in zip(incoming, parts, strict=True)})
-        return shares
+            number = torch.full((count,), self.metadata[1].index(kind), device=term.x_src.device)
+            out = self.propagate_slots(
+                edges,
+                (densify(term.x_src), densify(term.x_dst) if "x_i" in self._user_args else None),
+                lambda _, weight=term.weight: weight.unsqueeze(0),  # type: ignore[misc]
+                Routing(scale, {"edge_type": number}),
+                edge_weight=edge_weight,
+            )
+            parts.append(((group, kind), out))
+        return parts
 
-    def _propagate(self, batch: LinearBatch, shares: dict[EdgeType, Tensor] | None) -> Tensor:
-        scale = self.masks.scale({job.key: job.num_edges for job in batch.jobs}, batch.x)
-        if shares is not None:
-            share = torch.cat([shares[job.key] for job in batch.jobs])
-            scale = share if scale is None else scale * share
-        x_dst, ends = None, {job.group: job.term.x_dst for job in batch.jobs}
-        if "x_i" in self._user_args:
-            widths = {kind: x.size(1) for kind, x in ends.items()}
-            if len(set(widths.values())) > 1:
-                raise ValueError(
-                    f"x_i needs destination types of one width, got {widths}; "
-                    "a NodeEncoder in front gives them one"
-                )
-            x_dst = torch.cat([densify(x) for x in ends.values()])
-        # Relations are numbered as in the metadata, whichever of them share this call.
-        numbers = [self.metadata[1].index(job.key) for job in batch.jobs]
-        edge_type = torch.cat(
-            [
-                torch.full((job.num_edges,), number, device=batch.x.device)
-                for number, job in zip(numbers, batch.jobs, strict=True)
-            ]
-        )
-        norm = "sym" if self.norm == "sym" else None
-        routing = Routing(scale, {"edge_type": edge_type})
-        return self.propagate_slots(
-            batch.graph, (batch.x, x_dst), lambda _: batch.weight, norm, batch.edge_weight, routing
-        )
+    def _node_shares(self, relations: list[Relation]) -> dict[EdgeType, Tensor]:
+        """For each edge, one over its destination's in-degree over all edge types."""
+        edges = Edges()
+        for kind, _, term in relations:
+            edges.add(edge_argument(kind), term.edge_index, term.x_src, term.x_dst)
+        groups = tuple([self.targets.index(kind[2]) for kind, _, _ in relations])
+        shares = edges.coefficients("node", relations[0].term.weight.dtype, groups=groups)
+        parts = shares.split([term.edge_index.num_edges() for _, _, term in relations])
+        return {relation.edge_type: part for relation, part in zip(relations, parts)}
 
     def __repr__(self) -> str:
         sizes = f"{self.in_channels}, {self.out_channels}, num_relations={len(self.edge_types)}"
         return f"{type(self).__name__}({sizes})"
-
-
-def _scaled(job: Job, scale: Tensor) -> Job:
-    weight = job.term.edge_weight
-    term = replaced(job.term, edge_weight=scale if weight is None else weight * scale)
-    return replaced(job, term=term)

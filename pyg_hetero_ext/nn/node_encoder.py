@@ -9,11 +9,9 @@ from torch_geometric.nn import Linear
 from torch_geometric.nn.inits import reset
 from torch_geometric.typing import NodeType
 
-from pyg_hetero_ext.checks import check_index, check_positive, check_shape
-from pyg_hetero_ext.nn.support.keys import TypeDict, type_keys
-from pyg_hetero_ext.nn.support.lazy import apply_linear
-from pyg_hetero_ext.plan.edges import check_ranges
-from pyg_hetero_ext.tracing import is_traced
+from pyg_hetero_ext.checks import check_index, check_positive, check_ranges, check_shape
+from pyg_hetero_ext.nn.keys import TypeDict, type_keys
+from pyg_hetero_ext.nn.linear import apply_linear
 
 
 class NodeEncoder(Module):
@@ -78,6 +76,5 @@ class NodeEncoder(Module):
         name, embedding = ("n_id_dict", kind), self.embeddings[kind]
         check_index(name, ids, embedding.weight.device)
         check_shape(name, ids, "nodes")
-        if not is_traced():
-            check_ranges([(name, "node id", ids, embedding.num_embeddings)])
+        check_ranges([(name, "node id", ids, embedding.num_embeddings)])
         return embedding(ids.long())

@@ -2,33 +2,36 @@
 
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.nn.inits import zeros
-from torch_geometric.typing import SparseTensor
+from torch_geometric.typing import OptTensor, SparseTensor
 
 from pyg_hetero_ext.checks import (
+    check_edge_weight,
     check_float,
     check_index,
     check_positive,
+    check_ranges,
     check_shape,
     check_tensor,
 )
-from pyg_hetero_ext.nn.support.base import Routing
-from pyg_hetero_ext.nn.support.lazy import (
-    LazyModule,
-    is_lazy,
-    materialise,
-    new_parameter,
-    reset_glorot,
-)
-from pyg_hetero_ext.nn.support.relational import RelationalConv, check_edge_weight
-from pyg_hetero_ext.ops.project import densify, project
-from pyg_hetero_ext.ops.relational import relational_lookup, relational_product
-from pyg_hetero_ext.plan.adjacency import Adjacency, Plan, read_adjacency, unplanned
-from pyg_hetero_ext.plan.edges import check_ranges
-from pyg_hetero_ext.plan.features import Features
-from pyg_hetero_ext.plan.graph import TO_EDGES, Graph, Options
+from pyg_hetero_ext.engine.batches import project
+from pyg_hetero_ext.engine.edges import Edges
+from pyg_hetero_ext.engine.steps import LinearStep, block_shape
+from pyg_hetero_ext.engine.tape import Tape
+from pyg_hetero_ext.engine.terms import LinearTerm
+from pyg_hetero_ext.graph.features import densify
+from pyg_hetero_ext.graph.formats import Adjacency, read_adjacency
+from pyg_hetero_ext.graph.plan import Plan, unplanned
+from pyg_hetero_ext.kernels.jobs import DST, DST_NODES, ROWS, SRC_NODES, SRC_SLOTS
+from pyg_hetero_ext.nn.base import Routing
+from pyg_hetero_ext.nn.lazy import LazyModule, is_lazy, materialise, new_parameter, reset_glorot
+from pyg_hetero_ext.nn.relation_loop import is_written_for_pyg, propagate_each
+from pyg_hetero_ext.nn.relational import RelationalConv
+from pyg_hetero_ext.nn.rules import LINEAR_AGGREGATIONS, built_in_rule, not_linear, pair
+from pyg_hetero_ext.ops import segment_matmul
 from pyg_hetero_ext.tracing import is_traced
 
 
@@ -122,33 +125,92 @@ class RGCNConv(RelationalConv, LazyModule):
             edge_weight: [edges]; multiplies ``c_rij``. Under ``"sym"``, degrees sum the weights.
             **message_kwargs: handed to a subclass's ``message``.
         """
-        x_src, x_dst = x if isinstance(x, (tuple, list)) else (x, x)
-        device = self.weight.device
-        size = self._count_nodes(x_src, x_dst)
+        given = (x, edge_index, edge_type, edge_weight)
+        if message_kwargs:
+            return self._convolve(Tape(), *given, message_kwargs)
+        return self._schedule.run(self, self._convolve, given)
+
+    def message(self, x_j: Tensor, edge_type_ptr: OptTensor = None) -> Tensor:
+        """The features of each edge's source, before the relation's weight is applied.
+
+        As in PyG, a subclass's own ``forward`` may pass ``edge_type_ptr`` to have it applied.
+        """
+        if edge_type_ptr is None:
+            return x_j
+        return segment_matmul(x_j, edge_type_ptr, self.relation_weights(x_j))
+
+    def _stock(self) -> type:
+        """The class whose methods the fused operators stand for."""
+        return RGCNConv
+
+    def _convolve(
+        self,
+        tape: Tape,
+        x: Any,
+        edge_index: Any,
+        edge_type: Any,
+        edge_weight: Any,
+        kwargs: Any = None,
+    ) -> Tensor:
+        x_src, x_dst = pair(x)
+        device, nodes = self.weight.device, self._nodes(x_src, x_dst)
+        self.refuse_fused_step(edge_index)
         adjacency = read_adjacency("edge_index", edge_index, device, self.flow)
         edge_type = self._edge_type(edge_index, adjacency, edge_type)
         if edge_weight is not None:
             check_edge_weight("edge_weight", edge_weight, adjacency.num_edges(), device)
-        has_ids = x_src is not None and not x_src.is_floating_point()
-        typed, num_ids = int(edge_type is not None), self.in_channels_l if has_ids else 0
-        graph = Graph(Options(*size, self.num_relations, typed=typed, num_ids=num_ids))
-        graph.add("edge_index", adjacency, size)
-        graph.tensors += [t for t in (edge_type, x_src if has_ids else None) if t is not None]
-
-        norm, features = self.fused_norm(RGCNConv), None
+        # The operators of one call share a single check of the edges.
+        tape.scope = None if is_traced() else object()
+        edges = Edges(tape.scope)
+        edges.add("edge_index", adjacency, *nodes)
+        if edge_type is not None:
+            edges.add_types(edge_type, self.num_relations)
+        norm = self.fused_norm(self._stock())
         if norm is None:
-            out = self._propagate(graph, x_src, x_dst, edge_weight, message_kwargs)
-        elif message_kwargs:
-            raise TypeError(f"RGCNConv.forward got the unknown arguments {list(message_kwargs)}")
-        elif x_src is None or has_ids:
-            out = relational_lookup(graph, self.weight, self.comp, norm, edge_weight)
-        else:
-            features = Features.of(x_src)
+            out = self._propagate(edges, x_src, x_dst, edge_weight, kwargs or {})
+            return self._add_self(out, x_dst)
+        if kwargs:
+            raise TypeError(
+                f"{type(self).__name__}.forward got the unknown arguments {list(kwargs)}"
+            )
+        if norm == "sym" and edge_weight is not None:
+            norm, edge_weight = (
+                "sum",
+                edge_weight * edges.coefficients(norm, self.weight.dtype, edge_weight),
+            )
+        return self._fuse(tape, LinearStep(edges, self.weight, norm), x_src, x_dst, edge_weight)
+
+    def _fuse(
+        self, tape: Tape, step: LinearStep, x_src: Any, x_dst: Any, edge_weight: Any
+    ) -> Tensor:
+        edges, width = step.edges, self.out_channels
+        target = step.target(None, None, edges.nodes(DST), width)
+        head: tuple[Any, ...] = ("linear",)
+        if _has_features(x_src):
             weight = self.relation_weights(x_src)
-            out = relational_product(graph, x_src, weight, norm, edge_weight, features)
-        if self.root is not None:
-            self._add_root(out, x_dst, x_dst is x_src, features)
-        return out if self.bias is None else out.add_(self.bias)
+            shape, ids = block_shape(weight.shape[1:]), None
+            job = (SRC_NODES, step.input("x", x_src, shape, weight), (step.operand(weight),))
+        else:
+            self._check_weights()
+            shape, ids, job = (1, width, width), x_src, (SRC_SLOTS, step.operand(self.weight), ())
+            head = ("featureless", -1 if self.comp is None else step.operand(self.comp))
+        step.jobs.append((*job[:2], DST_NODES, target, job[2], shape, False, 0, self.num_relations))
+        step.add_edge_weight(edge_weight)
+        has_root = self.root is not None
+        root = self.root_weight_for(x_dst) if has_root and _has_features(x_dst) else None
+        if has_root and root is None:
+            rows = step.operand(self._root_rows(x_dst, edges.nodes(DST)))
+            step.jobs.append((ROWS, rows, ROWS, target, (), (1, width, width)))
+        step.add_self(target, "x", x_dst, root, self.bias)
+        return step.run(tape, head, ids)[None, ()]
+
+    def _check_weights(self) -> None:
+        count = self.weight.size(0) if self.comp is None else self.comp.size(0)
+        if count != self.num_relations:
+            raise ValueError(f"The weight has {count} relations, not {self.num_relations}")
+        check_shape("weight", self.weight, "matrices", *self.matrix_shape(self.in_channels_l))
+        if self.comp is not None:
+            check_shape("comp", self.comp, count, self.weight.size(0))
 
     def relation_weights(self, x: Tensor) -> Tensor:
         """The ``W_r``, sized for ``x`` if they were lazy; blocks stay blocks."""
@@ -156,6 +218,7 @@ class RGCNConv(RelationalConv, LazyModule):
             count = self.num_bases or self.num_relations
             materialise(self.weight, count, *self.matrix_shape(x.size(1)))
         check_shape("x (or the aggregated messages)", x, "nodes", self.in_channels_l)
+        self._check_weights()
         if self.comp is None:
             return self.weight
         return (self.comp @ self.weight.flatten(1)).view(-1, *self.weight.shape[1:])
@@ -165,7 +228,8 @@ class RGCNConv(RelationalConv, LazyModule):
         check_shape("x", x, "nodes", self.root.size(0))
         return self.root
 
-    def _count_nodes(self, x_src: Tensor | None, x_dst: Tensor | None) -> tuple[int, int]:
+    def _nodes(self, x_src: Tensor | None, x_dst: Tensor | None) -> tuple[Any, Any]:
+        """For each end, the tensor with a row for each node, or else the number of nodes."""
         for x in (x_src,) if x_dst is x_src else (x_src, x_dst):
             if x is None:
                 continue
@@ -183,12 +247,11 @@ class RGCNConv(RelationalConv, LazyModule):
                 raise ValueError("in_channels=-1 needs features in x; for ids, give their number")
         if x_src is not None and x_dst is None:
             raise ValueError("x is (features, None): the destinations need features or node ids")
-        num_src = self.in_channels_l if x_src is None else x_src.size(0)
+        sources = self.in_channels_l if x_src is None else x_src
         if x_dst is not None:
-            return num_src, x_dst.size(0)
-        return num_src, self.in_channels[1] if isinstance(
-            self.in_channels, tuple | list
-        ) else num_src
+            return sources, x_dst
+        is_pair = isinstance(self.in_channels, (tuple, list))
+        return sources, self.in_channels[1] if is_pair else sources  # type: ignore[index]
 
     def _edge_type(
         self, edge_index: Any, adjacency: Adjacency, given: Tensor | None
@@ -208,47 +271,85 @@ class RGCNConv(RelationalConv, LazyModule):
             check_shape("edge_type", given, adjacency.num_edges())
         return given
 
-    def _add_root(
-        self, out: Tensor, x: Tensor | None, is_source: bool, features: Features | None
-    ) -> None:
-        if x is not None and x.is_floating_point():
-            features = features if is_source and features is not None else Features.of(x)
-            project(x, features, self.root_weight_for(x), out)
-        elif is_lazy(self.root):
+    def _root_rows(self, ids: Tensor | None, count: Any) -> Tensor:
+        """The root term of nodes without features."""
+        if is_lazy(self.root):
             raise ValueError("in_channels=-1 needs features in x; for ids, give their number")
-        elif x is None:
-            out += self.root
-        else:
-            # The plan has checked the sources' ids, but against the relations' weights.
-            if not (is_source and self.root.size(0) >= self.in_channels_l) and not is_traced():
-                check_ranges([("x", "node id", x, self.root.size(0))])
-            out += F.embedding(x.long(), self.root)
+        check_shape("root", self.root, count if ids is None else "ids", self.out_channels)
+        if ids is None:
+            return self.root
+        check_ranges([("x", "node id", ids, self.root.size(0))])
+        return F.embedding(ids.long(), self.root)
+
+    def _add_self(self, out: Tensor, x: Tensor | None) -> Tensor:
+        if self.root is not None and _has_features(x):
+            assert x is not None
+            return out + project("x", x, self.root_weight_for(x), self.bias)
+        if self.root is not None:
+            out = out + self._root_rows(x, out.size(0)).to(out.dtype)
+        return out if self.bias is None else out + self.bias.to(out.dtype)
+
+    def weight_rows(self, relation: Tensor, ids: Tensor) -> Tensor:
+        """The rows ``W_relation[id]``, which are the messages of nodes without features."""
+        if self.comp is None:
+            return self.weight[relation, ids]
+        return torch.einsum("eb,beo->eo", self.comp[relation], self.weight[:, ids])
+
+    def source_ids(self, x_src: Tensor | None) -> Tensor:
+        if x_src is None:
+            return torch.arange(self.in_channels_l, device=self.weight.device)
+        check_ranges([("x", "node id", x_src, self.in_channels_l)])
+        return x_src.long()
 
     def _propagate(
-        self,
-        graph: Graph,
-        x_src: Tensor | None,
-        x_dst: Tensor | None,
-        edge_weight: Tensor | None,
-        kwargs: dict[str, Any],
+        self, edges: Edges, x_src: Any, x_dst: Any, edge_weight: Any, kwargs: dict[str, Any]
     ) -> Tensor:
-        if x_src is not None and x_src.is_floating_point():
-            sources = densify(x_src)
-            x = (sources, sources if x_dst is x_src or x_dst is None else densify(x_dst))
-            return self.propagate_slots(
-                graph, x, self.relation_weights, self.norm, edge_weight, Routing(), **kwargs
-            )
+        scale = self.message_scale(edges, self.weight, self.norm, edge_weight)
+        sources = densify(x_src) if _has_features(x_src) else self.source_ids(x_src)
+        targets = sources if x_dst is x_src else None if x_dst is None else densify(x_dst)
+        if is_written_for_pyg(self, RGCNConv):
+            return propagate_each(self, RGCNConv, edges, sources, targets, scale)
+        kwargs = {**kwargs, "edge_weight": edge_weight}
+        if _has_features(x_src):
+            x = (sources, targets)
+            return self.propagate_slots(edges, x, self.relation_weights, Routing(scale), **kwargs)
         # Without features, a message starts as its row of W_r, and nothing is left to multiply.
-        rows = relational_lookup(graph.with_options(view=TO_EDGES), self.weight, self.comp)
-        identity = rows.new_ones(self.num_relations, self.out_channels, 1, 1)
-        routing = Routing(None, {"x_j": rows})
-        return self.propagate_slots(
-            graph, (None, x_dst), lambda _: identity, self.norm, edge_weight, routing, **kwargs
-        )
+        src, _, relation, _ = edges.table()[0]
+        routing = Routing(scale, {"x_j": self.weight_rows(relation, sources[src])})
+        return self.propagate_slots(edges, (None, x_dst), None, routing, **kwargs)
 
     def __repr__(self) -> str:
         sizes = f"{self.in_channels}, {self.out_channels}, num_relations={self.num_relations}"
         return f"{type(self).__name__}({sizes})"
 
 
-FastRGCNConv = RGCNConv
+def _has_features(x: Tensor | None) -> bool:
+    return x is not None and x.is_floating_point()
+
+
+@built_in_rule(RGCNConv)
+def rgcn_rule(
+    conv: RGCNConv,
+    x: Any,
+    edge_index: Any,
+    edge_type: Any = None,
+    edge_weight: Tensor | None = None,
+    **extra: Any,
+) -> LinearTerm | str:
+    if conv.num_relations > 1 or edge_type is not None or extra:
+        return "it has relations or arguments of its own"
+    if reason := not_linear(conv, x, None):
+        return reason
+    x_src, x_dst = pair(x)
+    for features in (x_src, x_dst):
+        check_float("x", features, conv.weight)
+    adjacency = read_adjacency("edge_index", edge_index, x_src.device)
+    if edge_weight is not None:
+        check_edge_weight("edge_weight", edge_weight, adjacency.num_edges(), x_src.device)
+    # With one relation, the in-degree over all relations is the one that the mean uses.
+    norm = {"sym": "sym", "node": "mean"}.get(
+        conv.norm or "", LINEAR_AGGREGATIONS[type(conv.aggr_module)]
+    )
+    root = None if conv.root is None else conv.root_weight_for(x_dst)
+    weight = torch.squeeze(conv.relation_weights(x_src), 0)
+    return LinearTerm(x_src, x_dst, adjacency, weight, norm, edge_weight, root, conv.bias)

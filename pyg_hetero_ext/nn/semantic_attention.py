@@ -11,64 +11,54 @@ from pyg_hetero_ext.checks import (
     check_float,
     check_index,
     check_positive,
+    check_ranges,
     check_shape,
     check_tensor,
 )
-from pyg_hetero_ext.nn.support.lazy import LazyModule, is_lazy, materialise, new_parameter
-from pyg_hetero_ext.ops.precision import sum_dtype
-from pyg_hetero_ext.plan.edges import check_ranges
-from pyg_hetero_ext.tracing import is_traced
+from pyg_hetero_ext.kernels.dense import order_free_dtype, sum_dtype, tanh_
+from pyg_hetero_ext.nn.lazy import LazyModule, is_lazy, materialise, new_parameter
 
 
 def semantic_weights(
-    blocks: list[Tensor], key: Callable[[Tensor], Tensor], q: Tensor, batch: Tensor | None
+    xs: list[Tensor], key: Callable[[Tensor], Tensor], q: Tensor, batch: Tensor | None
 ) -> Tensor:
-    """[relations], or [graphs, relations] with ``batch``; blocks are [nodes, relations, width]."""
-    if batch is None and len(blocks) == 1 and blocks[0].size(1) == 1:
+    """[relations], or [graphs, relations] with ``batch``, from each relation's [nodes, width].
+
+    The relations' mean keys differ little, and their gradients cancel. So the means come first,
+    and the few numbers after them are kept wide.
+    """
+    wide, means = order_free_dtype(q.device), []
+    for x in xs:
         # A lone relation's weight is one. No rows are scored, which gives zero gradients.
-        return (key(blocks[0][:0, 0]).sum(0, keepdim=True) * q).sum(1).exp().to(blocks[0].dtype)
-    scores = [_score(key(block.flatten(0, 1)), q).view(block.shape[:2]) for block in blocks]
-    per_node = scores[0] if len(scores) == 1 else torch.cat(scores, 1)
-    if batch is None:
-        total = per_node.sum(0, dtype=sum_dtype(per_node.dtype))
-        return (total / max(per_node.size(0), 1)).softmax(0).to(per_node.dtype)
-    mean = scatter(order_free(per_node), batch.long(), reduce="mean")
-    return mean.softmax(1).to(per_node.dtype)
-
-
-def _score(keys: Tensor, q: Tensor) -> Tensor:
-    """``tanh(keys) . q``. On the CPU, sigmoid is up to ten times as fast as tanh."""
-    if keys.is_cpu and keys.element_size() >= 4:
-        return (2 * keys).sigmoid_().sub(0.5) @ (2 * q.view(-1))
-    return keys.tanh() @ q.view(-1)
+        keys = key(x[:0] if batch is None and len(xs) == 1 else x)
+        keys = tanh_(keys.to(sum_dtype(keys.dtype), copy=True))
+        if batch is None:
+            means.append(keys.sum(0).to(wide) / max(x.size(0), 1))
+        else:
+            means.append(scatter(keys.to(wide), batch.long(), reduce="mean"))
+    return (torch.stack(means, -2) * q.to(wide)).sum(-1).softmax(-1).to(xs[0].dtype)
 
 
 def order_free(terms: Tensor) -> Tensor:
-    """Widens what a GPU will add in any order, so that the order does not reach the result."""
-    return terms.double() if terms.is_cuda else terms.to(sum_dtype(terms.dtype))
+    """Widens what will be added one by one, or on a GPU in any order."""
+    return terms.to(order_free_dtype(terms.device))
 
 
-def mix(blocks: list[Tensor], beta: Tensor, batch: Tensor | None) -> Tensor:
-    """The sum of the blocks' relations, weighted by ``beta``."""
+def mix(xs: list[Tensor], beta: Tensor, batch: Tensor | None) -> Tensor:
+    """The sum of ``xs``, weighted by ``beta``."""
     if batch is not None and beta.dim() == 2:
-        beta = F.embedding(batch.long(), beta)
-    shares = beta.to(blocks[0].dtype).unsqueeze(-1).split([block.size(1) for block in blocks], -2)
-    terms = [
-        block.squeeze(1) * share.squeeze(-2)
-        if block.size(1) == 1
-        else (block * share).sum(1, dtype=block.dtype)
-        for block, share in zip(blocks, shares, strict=True)
-    ]
-    for term in terms[1:]:
-        terms[0] += term
-    return terms[0]
+        beta = F.embedding(batch.long(), order_free(beta))
+    shares = beta.to(xs[0].dtype).unsqueeze(-1).unbind(-2)
+    total = xs[0] * shares[0]
+    for x, share in zip(xs[1:], shares[1:], strict=True):
+        total.addcmul_(x, share)
+    return total
 
 
 def check_batch(name: object, batch: Tensor, x: Tensor) -> None:
     check_index(name, batch, x.device)
     check_shape(name, batch, x.size(0))
-    if not is_traced():
-        check_ranges([(name, "graph number", batch, 2**31)])
+    check_ranges([(name, "graph number", batch, 2**31)])
 
 
 def check_beta(name: object, beta: Tensor, count: int, batch: Tensor | None, x: Tensor) -> None:
@@ -77,8 +67,7 @@ def check_beta(name: object, beta: Tensor, count: int, batch: Tensor | None, x: 
         check_shape(name, beta, count)
         return
     check_shape(name, beta, "graphs", count)
-    if not is_traced():
-        check_ranges([("batch", "graph number", batch, beta.size(0))])
+    check_ranges([("batch", "graph number", batch, beta.size(0))])
 
 
 class SemanticAttention(LazyModule):
@@ -132,14 +121,13 @@ class SemanticAttention(LazyModule):
             check_shape(("xs", at), x, xs[0].size(0), self.weight.size(1))
         if batch is not None:
             check_batch("batch", batch, xs[0])
-        blocks = [x.unsqueeze(1) for x in xs]
         if beta is None:
             beta = semantic_weights(
-                blocks, lambda z: F.linear(z, self.weight, self.bias), self.q, batch
+                xs, lambda z: F.linear(z, self.weight, self.bias), self.q, batch
             )
         else:
             check_beta("beta", beta, len(xs), batch, xs[0])
-        return mix(blocks, beta, batch), beta
+        return mix(xs, beta, batch), beta
 
     def _materialise(self, width: int) -> None:
         hidden = self.hidden_channels or width

@@ -78,7 +78,11 @@ class Attention(Operator, name="attention"):
         jobs: Sequence[tuple[Any, ...]],
     ) -> None:
         super().__init__(wires, 0, features)
-        self.outputs, self.num_operands, self.places = outputs, num_operands, [o[0] for o in outputs]
+        self.outputs, self.num_operands, self.places = (
+            outputs,
+            num_operands,
+            [o[0] for o in outputs],
+        )
         self.heads, self.channels, self.concat = heads, channels, concat
         self.targets = [relation[0] for relation in relations]
         self.ends = [(End(*src), End(*dst)) for _, src, dst in relations]
@@ -109,7 +113,9 @@ class Attention(Operator, name="attention"):
                 ends = (SRC_NODES + side, end.x, SRC_SLOTS + side, 1 + side)
                 project.append(Job(*ends, (vector,), shape, True, rank))
             size = (1, *[self.outputs[self.targets[at]][1]] * 2)
-            from_slots.append(Job(DST_SLOTS, made, DST_NODES, self.targets[at], (), size, False, rank))
+            from_slots.append(
+                Job(DST_SLOTS, made, DST_NODES, self.targets[at], (), size, False, rank)
+            )
         own = [job for job in self.jobs if live[job.target]]
         projected, widths = [width, heads, heads], [output[1] for output in self.outputs]
         return Stages(
@@ -118,7 +124,9 @@ class Attention(Operator, name="attention"):
             Layout(project, projected),
             Layout(from_slots + own, widths),
             Layout(from_slots, widths),
-            Layout(project + [job._replace(target=3 + job.target) for job in own], projected + widths),
+            Layout(
+                project + [job._replace(target=3 + job.target) for job in own], projected + widths
+            ),
         )
 
     def _logits(self, call: Call, operands: list[Any], src: Tensor, dst: Tensor) -> Logits:
@@ -158,7 +166,9 @@ class Attention(Operator, name="attention"):
         out, softmax = attend(call.kit, topology, values, self._logits(call, operands, src, dst))
         merged, scales = self.merge(call, operands, out)
         rows = list(map(call.sizes.__getitem__, self.places))
-        outputs = run(stages.finish, topology, [*operands, merged], rows, call.working, scales, None)
+        outputs = run(
+            stages.finish, topology, [*operands, merged], rows, call.working, scales, None
+        )
         return outputs, (values, src, dst, out, *softmax, *folded)
 
     def backward(

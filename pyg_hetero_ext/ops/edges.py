@@ -44,7 +44,12 @@ class Coefficients(Operator, name="coefficients"):
     outputs = ()
 
     def __init__(
-        self, wires: Sequence[Wire], num_types: int, norm: str, groups: tuple[int, ...], weighted: bool
+        self,
+        wires: Sequence[Wire],
+        num_types: int,
+        norm: str,
+        groups: tuple[int, ...],
+        weighted: bool,
     ) -> None:
         super().__init__(wires, num_types)
         self.norm, self.groups, self.uses = norm, groups, [[0] * weighted]

@@ -67,7 +67,12 @@ def _fake_forward(operands: list[Tensor], *arguments: Any) -> list[Tensor]:
 
 
 def _backward(
-    ticket: Tensor, grads: list[Tensor], live: list[bool], needs: list[bool], operands: Any, *rest: Any
+    ticket: Tensor,
+    grads: list[Tensor],
+    live: list[bool],
+    needs: list[bool],
+    operands: Any,
+    *rest: Any,
 ) -> list[Tensor]:
     call, saved = _redeem(ticket, operands, *rest)
     given = iter(grads)
@@ -76,7 +81,9 @@ def _backward(
     return [_unshared(grad, x.dtype) for grad, x in zip(found, operands) if grad is not None]
 
 
-def _fake_backward(_: Tensor, __: Any, ___: Any, needs: list[bool], operands: Any, *rest: Any) -> Any:
+def _fake_backward(
+    _: Tensor, __: Any, ___: Any, needs: list[bool], operands: Any, *rest: Any
+) -> Any:
     return [operand.new_empty(operand.shape) for operand, need in zip(operands, needs) if need]
 
 
@@ -99,7 +106,10 @@ class TracedCall(Call):
         self, operands: Sequence[Tensor], saved: Sequence[Tensor], grads: Grads, needs: Any
     ) -> list[Tensor | None]:
         live = tuple([grad is not None for grad in grads])
-        needs, given = self.operator.reached(live, tuple(needs)), [g for g in grads if g is not None]
+        needs, given = (
+            self.operator.reached(live, tuple(needs)),
+            [g for g in grads if g is not None],
+        )
         self.ticket, self.operands = saved[0], operands
         if True not in needs:
             return [None] * len(needs)
@@ -131,7 +141,11 @@ def _differentiate(ctx: Any, grads: Grads) -> tuple[Any, ...]:
 
 def _register(name: str, real: Any, fake: Any, arguments: str) -> Any:
     definition = torch.library.custom_op(
-        f"pyg_hetero_ext::{name}", real, mutates_args=(), schema=f"({arguments}) -> Tensor[]", **_TAGS
+        f"pyg_hetero_ext::{name}",
+        real,
+        mutates_args=(),
+        schema=f"({arguments}) -> Tensor[]",
+        **_TAGS,
     )
     definition.register_fake(fake)
     return definition

@@ -63,7 +63,10 @@ class Featureless(Linear, name="featureless"):
         needs: tuple[bool, ...],
     ) -> list[Tensor | None]:
         table = operands[self.table].to(call.working)
-        lookup, wanted = self._lookup(call, table), (needs[self.table], self.comp >= 0 and needs[self.comp], False)
+        lookup, wanted = (
+            self._lookup(call, table),
+            (needs[self.table], self.comp >= 0 and needs[self.comp], False),
+        )
         if self.edge_weights is not None and needs[self.edge_weights.places[0]]:
             given = self._with_slots(call, operands, lookup)
         else:  # Nothing reads the slots, but they give their gradient its shape.

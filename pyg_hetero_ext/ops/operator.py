@@ -14,6 +14,7 @@ from pyg_hetero_ext.graph import cache
 from pyg_hetero_ext.graph.features import densify, non_zeros
 from pyg_hetero_ext.graph.topology import Topology
 from pyg_hetero_ext.graph.wiring import Wire, Wiring
+from pyg_hetero_ext.kernels import plain
 from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.kernels.dense import sum_dtype
 from pyg_hetero_ext.kernels.memo import memoised
@@ -177,8 +178,6 @@ class Call:
 
     def plain(self, operands: Sequence[Tensor]) -> list[Tensor]:
         """The outputs again, in operations that autograd can follow."""
-        from pyg_hetero_ext.kernels import plain
-
         twin = Call(self.operator, self.edges, self.sizes, self.dtype, self.scalars, self.extra)
         twin.kit, twin.working, twin.device = plain, sum_dtype(self.dtype), self.device
         # A copy, since tables that are derived under a torch.func transform must not be cached.

@@ -63,7 +63,12 @@ class Semantic(Attention, name="semantic"):
         self.key_layout = Layout([product, Job(ONES, -1, ROWS, 0, (2,), (1, 1, hidden))], [hidden])
 
     def _score(
-        self, call: Call, operands: list[Any], topology: Topology, relations: Sequence[int], z: Tensor
+        self,
+        call: Call,
+        operands: list[Any],
+        topology: Topology,
+        relations: Sequence[int],
+        z: Tensor,
     ) -> _Scores:
         targets = tuple([self.targets[at] for at in relations])
         rivals = _rivals(topology, targets, tuple([call.sizes[self.places[t]] for t in targets]))
@@ -121,7 +126,9 @@ class Semantic(Attention, name="semantic"):
         grad: Tensor,
     ) -> list[Tensor]:
         """Turns ``grad`` into the gradient of ``z``, and returns those of ``W``, ``b`` and ``q``."""
-        rivals, rows, keys, empty_key, mean, beta = self._score(call, operands, topology, relations, z)
+        rivals, rows, keys, empty_key, mean, beta = self._score(
+            call, operands, topology, relations, z
+        )
         weight, bias, q = (operands[at] for at in self.key)
         dots = torch.linalg.vecdot(topology.rows_of(grad, DST, rivals.relations), rows)
         to_logit = beta * call.kit.spmm(rivals.slots, dots.unsqueeze(1)).view(-1)

@@ -61,4 +61,6 @@ def attend_backward(
     found = kit.attention_backward(*given)
     if pieces is None:
         return found
-    return found._replace(values=_merge(kit, pieces, found.values), src=_merge(kit, pieces, found.src))
+    return found._replace(
+        values=_merge(kit, pieces, found.values), src=_merge(kit, pieces, found.src)
+    )

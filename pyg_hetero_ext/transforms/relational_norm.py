@@ -7,12 +7,9 @@ from torch import Tensor
 from torch_geometric.data import Data, HeteroData
 from torch_geometric.transforms import BaseTransform
 
-from pyg_hetero_ext.checks import check_index, check_shape
-from pyg_hetero_ext.nn.support.relational import check_edge_weight
-from pyg_hetero_ext.ops.degree import edge_coefficients
-from pyg_hetero_ext.ops.precision import sum_dtype
-from pyg_hetero_ext.plan.adjacency import read_adjacency
-from pyg_hetero_ext.plan.graph import Graph, Options
+from pyg_hetero_ext.checks import check_edge_weight, check_index, check_shape
+from pyg_hetero_ext.engine.edges import Edges
+from pyg_hetero_ext.graph.formats import read_adjacency
 
 
 class RelationalNorm(BaseTransform):
@@ -34,15 +31,14 @@ class RelationalNorm(BaseTransform):
 def _coefficients(store: Any, edge_type: Tensor | None) -> Tensor:
     adjacency = read_adjacency("edge_index", store.get("edge_index"))
     count, device = adjacency.num_edges(), adjacency.ids.device
-    graph = Graph(Options(*store.size()))
-    graph.add("edge_index", adjacency, store.size())
+    edges = Edges()
+    edges.add("edge_index", adjacency, *store.size())
     if edge_type is not None and count:
         check_index("edge_type", edge_type, device)
         check_shape("edge_type", edge_type, count)
-        graph = graph.with_options(num_relations=int(edge_type.max()) + 1, typed=1)
-        graph.tensors.append(edge_type)
+        edges.add_types(edge_type, int(edge_type.max()) + 1)
     weight = store.get("edge_weight", torch.ones(count, device=device))
     check_edge_weight("edge_weight", weight, count, device)
-    # On copies, so that no plan stays in the cache for as long as the full graph lives.
-    graph.tensors = [tensor.clone() for tensor in graph.tensors]
-    return weight * edge_coefficients(graph, "sym", weight.to(sum_dtype(weight.dtype)))
+    # On copies, so that nothing stays in the cache for as long as the full graph lives.
+    edges.tensors = [tensor.clone() for tensor in edges.tensors]
+    return weight * edges.coefficients("sym", weight.dtype, weight)

@@ -12,7 +12,6 @@ from pyg_hetero_ext.kernels.jobs import ONES, ROWS, SRC, SRC_SLOTS
 from pyg_hetero_ext.kernels.numba_kernels import program as p
 from pyg_hetero_ext.kernels.numba_kernels.gemm import gemm
 from pyg_hetero_ext.kernels.numba_kernels.launch import Floats, Kernel, Longs, at_address
-from pyg_hetero_ext.kernels.numba_kernels.transpose import transpose
 from pyg_hetero_ext.kernels.numba_kernels.simd import (
     full,
     given,
@@ -25,6 +24,7 @@ from pyg_hetero_ext.kernels.numba_kernels.simd import (
     write,
 )
 from pyg_hetero_ext.kernels.numba_kernels.sparse import copy_rows, dot, fetch_row, sum_rows
+from pyg_hetero_ext.kernels.numba_kernels.transpose import transpose
 
 # A call is a table of int64: these fields, then the addresses, the rows, and room for the plan.
 (
@@ -53,7 +53,10 @@ def _side(call: Longs, side: int, like: Floats) -> tuple[Any, Floats, Any]:
     stride = call[NUM_EDGES] + 1
     index = at_address(call[INDEX], int32(0))
     own, far = index + 4 * side * stride, index + 4 * (1 - side) * stride
-    far_scale, weight = at_address(call[DST_SCALE - side], like), at_address(call[EDGE_WEIGHT], like)
+    far_scale, weight = (
+        at_address(call[DST_SCALE - side], like),
+        at_address(call[EDGE_WEIGHT], like),
+    )
     ptr, twin, edge = own + stride, own + 2 * stride, own + 3 * stride
     entries = (ptr, twin, far, at_address(0, like), far_scale, edge, weight, stride - 2)
     return own, at_address(call[SRC_SCALE + side], like), entries
@@ -177,7 +180,9 @@ def _form(
 
 
 @routine
-def _edge_dots(call: Longs, side: int, rows: Floats, x: Floats, width: int, start: int, stop: int) -> None:
+def _edge_dots(
+    call: Longs, side: int, rows: Floats, x: Floats, width: int, start: int, stop: int
+) -> None:
     """The gradient of the edges' weights, from these slots' products and the far nodes' rows."""
     _, scale, (ptr, twin, far, _, far_scale, edge, _, last) = _side(call, side, x)
     to_edges = at_address(call[TO_EDGES], x)
@@ -191,7 +196,9 @@ def _edge_dots(call: Longs, side: int, rows: Floats, x: Floats, width: int, star
 
 
 @routine
-def _sparse_outer(total: Floats, rows: Floats, width: int, entries: Any, node: Any, start: int, stop: int) -> None:
+def _sparse_outer(
+    total: Floats, rows: Floats, width: int, entries: Any, node: Any, start: int, stop: int
+) -> None:
     ptr, col, _, value = entries[:4]
     for slot in range(start, stop):
         row, own = node[slot] if given(node) else slot, rows + (slot - start) * width
@@ -213,11 +220,16 @@ def _multiply(
     blocks, block_in, block_out = item[p.BLOCKS], item[p.BLOCK_IN], item[p.BLOCK_OUT]
     width_in, width_out, cells = blocks * block_in, blocks * block_out, block_in * block_out
     side, size, flip, weighted = own[_SIDE], blocks * cells, item[p.FLIP], item[p.NUM_WEIGHTS] > 0
-    x, other = at_address(addresses[item[p.INPUT]], work), at_address(addresses[item[p.OTHER]], work)
+    x, other = (
+        at_address(addresses[item[p.INPUT]], work),
+        at_address(addresses[item[p.OTHER]], work),
+    )
     result = work + (own[_PLACE] - own[_START] * width_out)
     if goes == p.WRITE:
         result = at_address(addresses[item[p.RESULT]], work)
-    matrix = _weight(call, item, room, size) if weighted and goes != p.NOWHERE and stop > start else room
+    matrix = (
+        _weight(call, item, room, size) if weighted and goes != p.NOWHERE and stop > start else room
+    )
     node = _side(call, side, work)[0] if reads != ROWS else at_address(0, int32(0))
     sums = room if sparse == p.SPARSE_OTHER and not flip else total
     if given(total) and (sparse or stop == start):
@@ -230,8 +242,13 @@ def _multiply(
         if sparse == p.SPARSE_INPUT:
             entries = _sparse(addresses[item[p.INPUT]], work)
             for slot in range(first, last):
-                row, target = int64(node[slot] if given(node) else slot), out + (slot - first) * width_out
-                sum_rows((target, entries[2], entries[4], no), matrix, width_out, entries, row, row + 1)
+                row, target = (
+                    int64(node[slot] if given(node) else slot),
+                    out + (slot - first) * width_out,
+                )
+                sum_rows(
+                    (target, entries[2], entries[4], no), matrix, width_out, entries, row, row + 1
+                )
         else:
             a = _form(call, left, reads, side, x, width_in, reads & 1 == writes & 1, first, last)
             if not weighted:
@@ -244,7 +261,9 @@ def _multiply(
         if not given(total):
             continue
         if sparse:
-            _sparse_outer(sums, a, width_in, _sparse(addresses[item[p.OTHER]], work), node, first, last)
+            _sparse_outer(
+                sums, a, width_in, _sparse(addresses[item[p.OTHER]], work), node, first, last
+            )
         elif writes == ONES:
             for row in range(rows):
                 _combine(right, a + row * width_in, width_in, row > 0)
@@ -255,7 +274,9 @@ def _multiply(
             (u, u_row, u_size), (v, v_row, v_size) = ends[flip], ends[1 - flip]
             for block in range(blocks):
                 into, by = (total + block * cells, v_size), (v + block * v_size, v_row)
-                gemm(into, (u + block * u_size, one, u_row), by, u_size, rows, v_size, first > start)
+                gemm(
+                    into, (u + block * u_size, one, u_row), by, u_size, rows, v_size, first > start
+                )
     if given(total) and sparse == p.SPARSE_OTHER and not flip:
         transpose(total, sums, block_out, block_in)
 
@@ -268,7 +289,9 @@ def _gradient(call: Longs, item: Longs, rank: int, like: Floats) -> Floats:
 
 
 @helper
-def _multiply_share(call: Longs, task: int, share: int, work: Floats, scratch: Any, partial: Floats) -> None:
+def _multiply_share(
+    call: Longs, task: int, share: int, work: Floats, scratch: Any, partial: Floats
+) -> None:
     """Only a task's first item can have begun in another task, and then uses ``partial``."""
     table, _, _, plans = _parts(call)
     low, high = task * share, task * share + share
@@ -283,7 +306,9 @@ def _multiply_share(call: Longs, task: int, share: int, work: Floats, scratch: A
             total = at_address(0, work)
             if item[p.NUM_GRADS]:
                 total = partial if own[_BEFORE] < low else _gradient(call, item, 0, work)
-            _multiply(call, item, own, work, scratch, total, own[_START] + start, own[_START] + stop)
+            _multiply(
+                call, item, own, work, scratch, total, own[_START] + start, own[_START] + stop
+            )
 
 
 @helper
@@ -291,7 +316,10 @@ def _finish_gradient(call: Longs, at: int, share: int, partials: Floats, largest
     table, _, _, plans = _parts(call)
     item, own = table + at * p.ITEM_SIZE, plans + at * PLAN_SIZE
     if item[p.NUM_GRADS]:
-        size, total = item[p.BLOCKS] * item[p.BLOCK_IN] * item[p.BLOCK_OUT], _gradient(call, item, 0, partials)
+        size, total = (
+            item[p.BLOCKS] * item[p.BLOCK_IN] * item[p.BLOCK_OUT],
+            _gradient(call, item, 0, partials),
+        )
         for task in range(own[_BEFORE] // share + 1, (own[PLAN_SIZE + _BEFORE] - 1) // share + 1):
             _combine(total, partials + task * largest, size, boolean(True))
         for rank in range(1, item[p.NUM_GRADS]):
@@ -327,7 +355,10 @@ def _spread_item(
     node, scale, (ptr, twin, far, value, far_scale, edge, weight, last) = _side(call, side, work)
     cut = at_address(call[STARTS], call) + (side * (call[NUM_RELATIONS] + 1) + item[p.RELATION])
     first = _first_slot(node, cut[0], cut[1], start)
-    end, no_ints = _first_slot(node, first, min(cut[1], first + stop - start), stop), at_address(0, node)
+    end, no_ints = (
+        _first_slot(node, first, min(cut[1], first + stop - start), stop),
+        at_address(0, node),
+    )
     if (own[_SIDE] if buffered else reads & 1) == side:
         copy_rows((out, node, value if buffered else scale, add), x, width, no_ints, first, end)
     else:
@@ -343,7 +374,11 @@ def _spread_block(call: Longs, block: int, work: Floats, room: Floats) -> None:
     while blocks[at + 1] <= block:
         at += 1
     target = table + (call[NUM_ITEMS] * p.ITEM_SIZE + at * p.TARGET_SIZE)
-    count, rank, parts = rows[target[p.TARGET_ROWS]], block - blocks[at], blocks[at + 1] - blocks[at]
+    count, rank, parts = (
+        rows[target[p.TARGET_ROWS]],
+        block - blocks[at],
+        blocks[at + 1] - blocks[at],
+    )
     start, stop, width = count * rank // parts, count * (rank + 1) // parts, target[p.WIDTH]
     out = at_address(addresses[target[p.TARGET]], work)
     if not target[p.WRITTEN]:

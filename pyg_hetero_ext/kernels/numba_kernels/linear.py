@@ -35,7 +35,10 @@ def _addresses(operands: Sequence[Any]) -> tuple[list[int], tuple[int, ...], lis
         for at, x in enumerate(operands)
         if isinstance(x, Csr) and x.value is not None
     }
-    found = [tables[at].buffer_info()[0] if at in tables else _address(x) for at, x in enumerate(operands)]
+    found = [
+        tables[at].buffer_info()[0] if at in tables else _address(x)
+        for at, x in enumerate(operands)
+    ]
     return found, tuple(tables), list(tables.values())
 
 
@@ -92,7 +95,9 @@ def linear_forward(
     program, like = forward_program(layout, len(operands), sparse), _BLANK[dtype]
     if program.largest_block > POLICY.largest_weight:
         kit = kernels.backend(like.device)
-        return by_job.linear_forward(kit, layout, topology, operands, rows, dtype, scales, edge_weight)
+        return by_job.linear_forward(
+            kit, layout, topology, operands, rows, dtype, scales, edge_weight
+        )
     outputs = [empty(like, *shape) for shape in zip(rows, layout.widths, strict=True)]
     addresses += map(_address, outputs)
     _launch(program, topology, addresses, rows, like, (scales.src, scales.dst, edge_weight, None))
@@ -131,5 +136,7 @@ def linear_backward(
         results += [empty(like, *weight.shape) for weight in weights]
     to_edges = torch.empty_like(edge_weight) if wants_edges and edge_weight is not None else None
     addresses += map(_address, results)
-    _launch(program, topology, addresses, rows, like, (scales.src, scales.dst, edge_weight, to_edges))
+    _launch(
+        program, topology, addresses, rows, like, (scales.src, scales.dst, edge_weight, to_edges)
+    )
     return list(map(dict(zip(program.returned, results)).get, range(len(needs)))), to_edges

@@ -126,7 +126,9 @@ def _spmm(
     start, stop = first_row(task, tasks, ptr, num_rows), first_row(task + 1, tasks, ptr, num_rows)
     no_ints, no_floats = at_address(0, ptr), at_address(0, x)
     entries = (ptr, col, no_ints, value, no_floats, edge, weight, ptr[num_rows] - 1)
-    sum_rows((out + start * width, no_ints, no_floats, boolean(False)), x, width, entries, start, stop)
+    sum_rows(
+        (out + start * width, no_ints, no_floats, boolean(False)), x, width, entries, start, stop
+    )
 
 
 def spmm(matrix: Csr, x: Tensor, weight: Tensor | None = None) -> Tensor:

@@ -40,10 +40,15 @@ def _from_nodes(
     if side == node_side:
         node = topology.nodes(side)[start:end]
         return Csr(count_up(0, end - start + 1, node), node, num_nodes)
-    whole, entries = topology.matrix(side), slice(*topology.edge_starts[first : stop + 1 : stop - first])
+    whole, entries = (
+        topology.matrix(side),
+        slice(*topology.edge_starts[first : stop + 1 : stop - first]),
+    )
     assert whole.edge is not None
     col = topology.nodes(node_side).index_select(0, whole.col[entries])
-    return Csr(whole.ptr[start : end + 1] - entries.start, col, num_nodes, None, whole.edge[entries])
+    return Csr(
+        whole.ptr[start : end + 1] - entries.start, col, num_nodes, None, whole.edge[entries]
+    )
 
 
 class _Route:

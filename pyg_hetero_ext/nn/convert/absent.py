@@ -7,7 +7,7 @@ from torch import Tensor
 from torch_geometric.nn import GINEConv
 
 from pyg_hetero_ext.nn.convert.program import EDGE, NODE, Step
-from pyg_hetero_ext.nn.support.schema import features_of, no_edges
+from pyg_hetero_ext.nn.schema import features_of, no_edges
 
 # Where PyG's layers keep the widths of their sources and edges once these are known.
 _SOURCE_WIDTHS = ("in_channels", "in_channels_l", "lin_l", "lin_rel", "lin_src", "lin_key", "lin")

@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import inspect
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,11 +11,12 @@ from torch.nn import Module
 from torch_geometric.nn import Sequential
 from torch_geometric.typing import Metadata
 
+from pyg_hetero_ext.nn import schema
+from pyg_hetero_ext.nn.convert.emitter import emit
 from pyg_hetero_ext.nn.convert.levels import read_steps
 from pyg_hetero_ext.nn.convert.program import EDGE, GRAPH, NODE, WHOLE_GRAPH, Step
 from pyg_hetero_ext.nn.convert.pruning import assign_types, reads_a_convolution, unreached
 from pyg_hetero_ext.nn.convert.tracer import INPUT, hide_aggregations, trace
-from pyg_hetero_ext.nn.support import schema
 
 # How an argument enters a trace, unless it is None, a bool or a string, which are part of it.
 BY_TYPE, FOR_ALL, OMITTED = ("by type",), ("for all",), ("omitted",)
@@ -54,9 +55,11 @@ class Conversion:
         self.containers = [""]
         self.served: dict[str, list[Any]] = {}
         self.programs: dict[Any, list[Step]] = {}
+        self.functions: dict[Any, Callable[..., Any]] = {}
+        self._checked: Any = None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "programs": {}}
+        return {**self.__dict__, "programs": {}, "functions": {}, "_checked": None}
 
     def survey(self) -> tuple[list[Step], dict[str, list[Any]], dict[str, list[Any]] | None]:
         """Traces with and without the optional arguments, in training and evaluation.
@@ -136,19 +139,24 @@ class Conversion:
             )
         return inputs
 
-    def program(self, inputs: dict[str, Any], modes: tuple[bool, ...]) -> list[Step]:
-        """The program for this kind of call, after checking the inputs against it."""
+    def function(self, inputs: dict[str, Any], modes: tuple[bool, ...]) -> Callable[..., Any]:
+        """The code for this kind of call, after checking the inputs against it."""
         key = (tuple([self._form(name, inputs) for name in self.names]), modes)
         self._prepare(key)
-        program = self.programs[key]
-        self._check(program, inputs)
-        return program
+        if torch.compiler.is_compiling():
+            self._check(self.programs[key], inputs)
+            return self.functions[key]
+        seen = (key, [tuple(inputs[n]) for n, form in zip(self.names, key[0]) if form is BY_TYPE])
+        if seen != self._checked:
+            self._check(self.programs[key], inputs)
+            self._checked = seen
+        return self.functions[key]
 
     def _form(self, name: str, inputs: dict[str, Any]) -> Any:
         if name not in inputs:
             return OMITTED
         value = inputs[name]
-        if isinstance(value, Mapping):
+        if isinstance(value, (dict, Mapping)):
             return BY_TYPE
         return value if value is None or isinstance(value, (bool, str)) else FOR_ALL
 
@@ -164,6 +172,7 @@ class Conversion:
                         f"These arguments reach {step.target!r} in a way that conversion did not "
                         "see, so it has no copies for them: make that way the default of forward"
                     )
+            self.functions[key] = emit(program, self.template)
             self.programs[key] = program
 
     def _check(self, program: list[Step], inputs: dict[str, Any]) -> None:

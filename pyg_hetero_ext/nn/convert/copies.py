@@ -13,8 +13,8 @@ from torch_geometric.typing import Metadata
 
 from pyg_hetero_ext.nn.convert.program import NO_RELATION, WHOLE_GRAPH
 from pyg_hetero_ext.nn.convert.tracer import is_leaf
-from pyg_hetero_ext.nn.support.keys import TypeDict, joined, type_keys
-from pyg_hetero_ext.nn.support.lazy import is_lazy
+from pyg_hetero_ext.nn.keys import TypeDict, joined, type_keys
+from pyg_hetero_ext.nn.lazy import is_lazy
 
 
 def _spell(kind: Any) -> str:

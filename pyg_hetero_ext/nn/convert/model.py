@@ -9,15 +9,17 @@ from torch.nn import Module
 from torch_geometric.nn import MessagePassing
 from torch_geometric.typing import EdgeType, Metadata
 
+from pyg_hetero_ext.engine.schedule import Schedule
+from pyg_hetero_ext.graph.plan import plan_each
+from pyg_hetero_ext.nn import schema
 from pyg_hetero_ext.nn.convert.conversion import Conversion
 from pyg_hetero_ext.nn.convert.copies import Copier, reset_trainable
-from pyg_hetero_ext.nn.convert.interpreter import MERGES, Interpreter
-from pyg_hetero_ext.nn.convert.relations import describe
+from pyg_hetero_ext.nn.convert.runtime import Run, at
+from pyg_hetero_ext.nn.keys import TypeDict, type_keys
+from pyg_hetero_ext.nn.masks import EdgeMasks
+from pyg_hetero_ext.nn.merging import PAIRWISE
+from pyg_hetero_ext.nn.relations import describe
 from pyg_hetero_ext.nn.semantic_attention import SemanticAttention
-from pyg_hetero_ext.nn.support import schema
-from pyg_hetero_ext.nn.support.keys import TypeDict, type_keys
-from pyg_hetero_ext.nn.support.masks import EdgeMasks
-from pyg_hetero_ext.plan.adjacency import plan_each
 
 
 class HeteroModel(Module):
@@ -35,22 +37,19 @@ class HeteroModel(Module):
 
     def __init__(self, conversion: Conversion) -> None:
         super().__init__()
-        self._conversion = conversion
+        self._conversion, self._schedule = conversion, Schedule()
         self._batching: dict[str, dict[EdgeType, str]] = {}
         self.semantic_weights: dict[str, dict[EdgeType, Tensor]] = {}
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         conversion = self._conversion
         inputs = conversion.bind(args, kwargs)
-        modes = tuple([self.get_submodule(path).training for path in conversion.containers])
-        interpreter = Interpreter(self, conversion.aggr, inputs)
-        out = interpreter.run(conversion.program(inputs, modes))
+        modes = tuple([at(self, path).training for path in conversion.containers])
+        run = Run(self, conversion.aggr, inputs)
+        out = conversion.function(inputs, modes)(run)
         if not torch.compiler.is_compiling():
-            self._batching, self.semantic_weights = (
-                interpreter.batching,
-                interpreter.semantic_weights,
-            )
-        return self._masks.tie(out, inputs)
+            self.__dict__.update(_batching=run.batching, semantic_weights=run.semantic_weights)
+        return self._modules["_masks"].tie(out, inputs)
 
     def reset_parameters(self) -> None:
         """Re-initialises the sub-modules; frozen parameters keep their values."""
@@ -101,8 +100,8 @@ def to_hetero(
             f"module must be a model that calls its convolutions, got {type(module).__name__}; "
             "for a single layer there is HeteroConv"
         )
-    if aggr not in MERGES:
-        raise ValueError(f"aggr must be one of {list(MERGES)}, got {aggr!r}")
+    if aggr not in (*PAIRWISE, "semantic"):
+        raise ValueError(f"aggr must be one of {[*PAIRWISE, 'semantic']}, got {aggr!r}")
     shared = [shared] if isinstance(shared, str) else list(shared)
     paths = dict(module.named_modules(remove_duplicate=False))
     for name in shared:

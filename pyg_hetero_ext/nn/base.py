@@ -1,34 +1,18 @@
 """The base of the convolutions: when to leave the fused path, and ``propagate`` for then."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from inspect import Parameter
 from typing import Any, NamedTuple
 
 from torch import Tensor
 from torch_geometric.nn import MessagePassing
+from torch_geometric.utils import is_sparse
 
-from pyg_hetero_ext.nn.support.lazy import count_hooks
+from pyg_hetero_ext.engine.schedule import Schedule
+from pyg_hetero_ext.graph.plan import unplanned
+from pyg_hetero_ext.nn.hooks import is_intercepted
 
 _STEPS = ("message", "aggregate", "update", "propagate", "edge_update", "edge_updater")
-
-
-def is_intercepted(conv: MessagePassing) -> bool:
-    """Whether a mask, a hook or a method set on the instance wants to see the messages."""
-    state = conv.__dict__
-    hooks = count_hooks(
-        conv._propagate_forward_pre_hooks,
-        conv._propagate_forward_hooks,
-        conv._message_forward_pre_hooks,
-        conv._message_forward_hooks,
-        conv._aggregate_forward_pre_hooks,
-        conv._aggregate_forward_hooks,
-        conv._message_and_aggregate_forward_pre_hooks,
-        conv._message_and_aggregate_forward_hooks,
-        conv._edge_update_forward_pre_hooks,
-        conv._edge_update_forward_hooks,
-    )
-    patched = "message" in state or "aggregate" in state or "update" in state
-    return bool(conv._explain) or hooks > 0 or patched or "edge_update" in state
 
 
 class Routing(NamedTuple):
@@ -36,11 +20,17 @@ class Routing(NamedTuple):
 
     scale: Tensor | None = None  # multiplies each edge's message
     replace: Mapping[str, Any] = {}  # stands in for arguments that PyG collects
+    for_aggregate: Mapping[str, Any] = {}  # the same, once the messages are made
+    has_mask: bool = False  # whether ``scale`` includes the explainer's mask
 
 
 class FusedConv(MessagePassing):
     flow: str
     _user_args: list[str]
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self._schedule = Schedule()
 
     def _set_jittable_templates(self, raise_on_error: bool = False) -> None:
         """Keeps PyG from generating ``propagate``.
@@ -65,14 +55,21 @@ class FusedConv(MessagePassing):
             return ends
         return ends.flip(0) if isinstance(ends, Tensor) else ends[::-1]
 
+    def overrides(self, stock: type, names: Sequence[str] = _STEPS) -> bool:
+        own = type(self)
+        return own is not stock and any([getattr(own, n) is not getattr(stock, n) for n in names])
+
     def is_customised(self, stock: type) -> bool:
         """Whether this layer differs from ``stock`` in a way that needs ``propagate``."""
-        own = type(self)
-        if own is not stock:
-            for name in _STEPS:
-                if getattr(own, name) is not getattr(stock, name):
-                    return True
-        return is_intercepted(self)
+        return self.overrides(stock) or is_intercepted(self)
+
+    def refuse_fused_step(self, edge_index: Any) -> None:
+        """PyG would hand a sparse adjacency to a subclass's ``message_and_aggregate``."""
+        if self.fuse and is_sparse(unplanned(edge_index)):
+            raise NotImplementedError(
+                f"{type(self).__name__}.message_and_aggregate is not used here, as it would be in "
+                "PyG: pass edge_index as a [2, edges] tensor, and override message"
+            )
 
     def propagate(
         self, edge_index: Any, size: Any = None, routing: Routing | None = None, **kwargs: Any
@@ -92,12 +89,13 @@ class FusedConv(MessagePassing):
         data.update(routing.replace)
 
         out = self._hooked_step("message", self.message, data)
-        if self._explain:
+        if self._explain and not routing.has_mask:
             out = self.explain_message(
                 out, **self.inspector.collect_param_data("explain_message", data)
             )
         if routing.scale is not None:
             out = out * routing.scale.to(out.dtype).view(-1, *[1] * (out.dim() - 1))
+        data.update(routing.for_aggregate)
         out = self._hooked_step("aggregate", self.aggregate, data, out)
         out = self.update(out, **self.inspector.collect_param_data("update", data))
         for hook in self._propagate_forward_hooks.values():

@@ -8,13 +8,12 @@ from torch_geometric import utils
 from torch_geometric.nn.aggr import SumAggregation
 from torch_geometric.typing import SparseTensor
 
-from pyg_hetero_ext.checks import check_shape, check_tensor
+from pyg_hetero_ext.checks import check_ranges, check_shape, check_tensor
+from pyg_hetero_ext.engine.terms import AttentionTerm
+from pyg_hetero_ext.graph.formats import Adjacency, read_adjacency
+from pyg_hetero_ext.graph.plan import unplanned
+from pyg_hetero_ext.nn.linear import is_plain_linear, linear_weight
 from pyg_hetero_ext.nn.semantic_attention import order_free
-from pyg_hetero_ext.nn.support.lazy import is_plain_linear, linear_weight
-from pyg_hetero_ext.nn.terms.attention import AttentionTerm
-from pyg_hetero_ext.plan.adjacency import Adjacency, read_adjacency, unplanned
-from pyg_hetero_ext.plan.edges import check_ranges
-from pyg_hetero_ext.tracing import is_traced
 
 
 def why_not_fused(conv: Any) -> str | None:
@@ -48,27 +47,27 @@ def explicit_edges(
 ) -> tuple[Any, Tensor | None]:
     """The edges with the layer's self-loops, in the caller's format, and their attributes."""
     adjacency = read_adjacency("edge_index", edge_index, flow=conv.flow)
-    if not is_traced():
-        src, dst = adjacency.endpoints()
-        check_ranges(
-            [("edge_index", "node", src, counts[0]), ("edge_index", "node", dst, counts[1])]
-        )
+    src, dst = pairs = adjacency.pairs()
+    check_ranges([("edge_index", "node", src, counts[0]), ("edge_index", "node", dst, counts[1])])
     edge_index = unplanned(edge_index)
     is_matrix = utils.is_sparse(edge_index)
-    if edge_attr is None and adjacency.values is not None and adjacency.values.dim() > 1:
-        edge_attr = adjacency.values
+    if edge_attr is None and adjacency.values is not None:
+        # As in PyG, a torch matrix's plain values are no attributes: it cannot be without them.
+        if adjacency.values.dim() > 1 or isinstance(edge_index, SparseTensor):
+            edge_attr = adjacency.values
     if edge_attr is not None and conv.lin_edge is not None:
         edge_attr = check_edge_attr(edge_attr, adjacency)
     if not conv.add_self_loops:
         return edge_index, edge_attr
-    if is_matrix and edge_attr is not None and conv.lin_edge is not None:
-        raise ValueError(
-            "edge_attr with add_self_loops=True needs edge_index as a [2, edges] tensor"
+    has_attributes = edge_attr is not None or isinstance(edge_index, SparseTensor)
+    if is_matrix and has_attributes and conv.lin_edge is not None:
+        raise NotImplementedError(
+            "edge_dim with add_self_loops=True needs edge_index as a [2, edges] tensor"
         )
     if isinstance(edge_index, SparseTensor):
         return edge_index.set_diag(), None
     if is_matrix:
-        pairs, _ = utils.remove_self_loops(torch.stack(adjacency.endpoints()).long())
+        pairs, _ = utils.remove_self_loops(pairs)
         pairs, _ = utils.add_self_loops(pairs, num_nodes=min(counts))
         size = counts[::-1]
         return utils.to_torch_sparse_tensor(
@@ -107,7 +106,8 @@ def gat_term(
         if edge_attr is not None and conv.lin_edge is not None:
             weight = linear_weight(conv.lin_edge, "edge_attr", edge_attr)
             folded = (weight.t().unflatten(1, (conv.heads, -1)) * conv.att_edge).sum(2)
-            edge_logit = torch.mm(edge_attr, folded)
+            # As in PyG, without any edge these parameters get no gradient.
+            edge_logit = torch.mm(edge_attr, folded) if edge_attr.size(0) > 0 else None
     term = AttentionTerm(
         x_src,
         x_dst,

@@ -3,20 +3,19 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch_geometric.nn import aggr as aggregations
 from torch_geometric.typing import OptTensor
 
-from pyg_hetero_ext.checks import check_positive, check_shape, check_tensor
-from pyg_hetero_ext.nn.support.base import FusedConv, Routing
-from pyg_hetero_ext.ops.degree import edge_coefficients, slot_edges
-from pyg_hetero_ext.ops.precision import sum_dtype
-from pyg_hetero_ext.ops.relational import relational_product
-from pyg_hetero_ext.plan.graph import FROM_SLOTS, Graph
+from pyg_hetero_ext.checks import check_positive, check_shape
+from pyg_hetero_ext.engine.edges import Edges
+from pyg_hetero_ext.engine.steps import LinearStep, block_shape
+from pyg_hetero_ext.engine.tape import Tape
+from pyg_hetero_ext.kernels.jobs import DST, DST_NODES, DST_SLOTS
+from pyg_hetero_ext.nn.base import FusedConv, Routing
+from pyg_hetero_ext.nn.rules import LINEAR_AGGREGATIONS
 
-LINEAR_AGGREGATIONS = {aggregations.SumAggregation: "sum", aggregations.MeanAggregation: "mean"}
-_ZERO_WHEN_EMPTY = (*LINEAR_AGGREGATIONS, aggregations.MaxAggregation, aggregations.MinAggregation)
+ZERO_WHEN_EMPTY = (*LINEAR_AGGREGATIONS, aggregations.MaxAggregation, aggregations.MinAggregation)
 # These pad every set to the largest or read it in order, so slots would change their result.
 _REFUSED = (
     aggregations.EquilibriumAggregation,
@@ -29,11 +28,6 @@ _REFUSED = (
     aggregations.SetTransformerAggregation,
     aggregations.SortAggregation,
 )
-
-
-def check_edge_weight(name: Any, edge_weight: Any, num_edges: int, device: torch.device) -> None:
-    check_tensor(name, edge_weight, device)
-    check_shape(name, edge_weight, num_edges)
 
 
 class RelationalConv(FusedConv):
@@ -88,62 +82,60 @@ class RelationalConv(FusedConv):
         """The features of each edge's source, before the relation's weight is applied."""
         return x_j
 
+    def message_scale(
+        self, edges: Edges, like: Tensor, norm: str | None, edge_weight: Tensor | None, *more: Any
+    ) -> Tensor | None:
+        """What multiplies the messages. A ``message`` that asks for the weights applies them."""
+        factors = [*more, None if "edge_weight" in self._user_args else edge_weight]
+        if norm is not None:
+            factors.append(edges.coefficients(norm, like.dtype, edge_weight))
+        scale = None
+        for factor in factors:
+            scale = scale if factor is None else factor if scale is None else scale * factor
+        return scale
+
     def propagate_slots(
         self,
-        graph: Graph,
+        edges: Edges,
         x: tuple[Tensor | None, Tensor | None],
-        weight_for: Callable[[Tensor], Tensor],
-        norm: str | None,
-        edge_weight: Tensor | None,
+        weight_for: Callable[[Tensor], Tensor] | None,
         routing: Routing,
         **kwargs: Any,
     ) -> Tensor:
         """One ``propagate`` for all relations, into slots; then each slot meets its weight."""
-        table, num_slots = slot_edges(graph)
-        like = routing.replace.get("x_j", x[0])
-        ones = like.new_ones((), dtype=sum_dtype(like.dtype)).expand(table.size(1))
-        scale = self._scale(graph, ones, norm, edge_weight, routing.scale)
+        table, num_slots = edges.table()
         slots = {"index": table[3], "dim_size": num_slots, "size_i": num_slots}
         rows = self.propagate(
             self.oriented(table[:2]),
-            size=self.oriented((graph.options.num_src, graph.options.num_dst)),
-            routing=Routing(scale, {**routing.replace, **slots}),
+            size=self.oriented(edges.num_nodes()),
+            routing=Routing(routing.scale, {**routing.replace, **slots}),
             x=x[0] if x[0] is x[1] else x,
             edge_type=table[2],
             edge_type_ptr=None,
-            edge_weight=edge_weight,
             **kwargs,
         )
         check_shape("the result of aggregate and update", rows, num_slots, "features")
-        weight = weight_for(rows)
-        width = weight.size(-2) * (weight.size(1) if weight.dim() == 4 else 1)
-        check_shape(f"the result of message and aggr={self.aggr!r}", rows, num_slots, width)
-        graph = graph.with_options(view=FROM_SLOTS, num_slots=num_slots, num_ids=0)
-        if type(self.aggr_module) in _ZERO_WHEN_EMPTY or self.aggr_module is None:
-            return relational_product(graph, rows, weight)
+        weight = None if weight_for is None else weight_for(rows)
+        if type(self.aggr_module) in ZERO_WHEN_EMPTY or self.aggr_module is None:
+            return self.multiply_slots(edges, rows, weight)
         # PyG also multiplies the aggregate of no neighbours, which is not always zero.
-        first = table.new_zeros(2)
-        empty = self.aggr_module(rows.new_zeros(2, width), first, dim_size=2, dim=0)[1]
+        nothing = rows.new_zeros(2, rows.size(1))
+        empty = self.aggr_module(nothing, table.new_zeros(2), dim_size=2, dim=0)[1]
+        out = self.multiply_slots(edges, rows - empty, weight)
+        if weight is None:
+            return out + empty * max(edges.num_types, 1)
         summed = weight.sum(0).view(-1, *weight.shape[-2:])
-        everywhere = (empty.view(summed.size(0), 1, -1) @ summed).flatten()
-        return relational_product(graph, rows - empty, weight) + everywhere
+        return out + (empty.view(summed.size(0), 1, -1) @ summed).flatten()
 
-    def _scale(
-        self,
-        graph: Graph,
-        ones: Tensor,
-        norm: str | None,
-        edge_weight: Tensor | None,
-        mask: Tensor | None,
-    ) -> Tensor | None:
-        """What multiplies the messages. A ``message`` that asks for the weights applies them."""
-        factors = [] if mask is None else [mask]
-        if edge_weight is not None and "edge_weight" not in self._user_args:
-            factors.append(edge_weight)
-        if norm is not None:
-            weight = ones if edge_weight is None else edge_weight.to(ones.dtype)
-            factors.append(edge_coefficients(graph, norm, weight))
-        scale = None
-        for factor in factors:
-            scale = factor if scale is None else scale * factor
-        return scale
+    def multiply_slots(self, edges: Edges, rows: Tensor, weight: Tensor | None) -> Tensor:
+        """Sums each destination slot's ``rows`` times its relation's ``weight`` into its node."""
+        width = self.out_channels
+        shape = (1, width, width) if weight is None else block_shape(weight.shape[1:])
+        step = LinearStep(edges, rows if weight is None else weight)
+        name = f"the result of message and aggr={self.aggr!r}"
+        source = step.input(name, rows, shape, None)
+        target = step.target(None, None, edges.nodes(DST), width)
+        weights = () if weight is None else (step.operand(weight),)
+        count = max(edges.num_types, 1)
+        step.jobs.append((DST_SLOTS, source, DST_NODES, target, weights, shape, False, 0, count))
+        return step.run(Tape(edges.scope))[None, ()]

@@ -1,15 +1,14 @@
 """An explainer's edge masks, for layers that take dicts of edge types."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch_geometric.typing import EdgeType
 
-from pyg_hetero_ext.nn.support.base import FusedConv
-from pyg_hetero_ext.nn.support.keys import TypeDict, type_keys
+from pyg_hetero_ext.nn.base import FusedConv
+from pyg_hetero_ext.nn.keys import TypeDict, type_keys
 
 
 class EdgeMasks(TypeDict):
@@ -35,22 +34,19 @@ class EdgeMasks(TypeDict):
             self.clear()
         return active
 
-    def scale(self, edge_counts: Mapping[EdgeType, int], like: Tensor) -> Tensor | None:
-        """The masks of these edge types, end to end."""
-        if not self.is_active():
+    def scale(self, edge_type: EdgeType, count: int, like: Tensor) -> Tensor | None:
+        """The factor of each of this type's ``count`` edges, if it has a mask."""
+        holder = self._modules.get(self.key_of[edge_type])
+        if holder is None or not holder._explain:
             return None
-        masks = []
-        for edge_type, count in edge_counts.items():
-            holder, ones = self[edge_type], like.new_ones(count)
-            masks.append(holder.explain_message(ones, None) if holder._explain else ones)
-        return torch.cat(masks)
+        return holder.explain_message(like.new_ones(count), None)
 
     def tie(self, outputs: Any, inputs: Any) -> Any:
         """While explaining, gives every mask and input a gradient, if only one of zeros.
 
         ``GNNExplainer`` refuses a type that cannot reach the explained output.
         """
-        if not self.is_active():
+        if not (self._modules and self.is_active()):
             return outputs
         tensors = [holder._edge_mask for holder in self.values()] + tree_leaves(inputs)
         zero = sum(t[:0].sum() for t in tensors if isinstance(t, Tensor) and t.requires_grad)

@@ -1,0 +1,141 @@
+"""Grouping a layer's terms into as few operator calls as their options allow."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pyg_hetero_ext.checks import check_shape, product_dtype
+from pyg_hetero_ext.engine.edges import Edges, edge_argument
+from pyg_hetero_ext.engine.steps import AttentionStep, LinearStep, block_shape, has_gradient_hooks
+from pyg_hetero_ext.engine.tape import Tape
+from pyg_hetero_ext.engine.terms import AttentionTerm, LinearTerm
+from pyg_hetero_ext.graph.formats import read_adjacency
+from pyg_hetero_ext.graph.norms import NORMS
+from pyg_hetero_ext.kernels import plain
+from pyg_hetero_ext.kernels.dense import sum_dtype
+from pyg_hetero_ext.kernels.softmax import Logits
+
+
+class Relation(NamedTuple):
+    """A term, and the group of terms that it is summed with."""
+
+    edge_type: Any
+    group: Hashable
+    term: Any
+
+
+class SelfTerm(NamedTuple):
+    """``x @ weight + bias`` for a group, with ``name`` as the argument that ``x`` came from."""
+
+    group: Hashable
+    name: Any
+    x: Tensor
+    width: int
+    weight: Tensor | None
+    bias: Tensor | None
+    transposed: bool = False
+
+
+class Batches:
+    """Each call of ``add`` or ``add_self`` joins one of a few steps, which ``run`` then runs."""
+
+    steps: dict[Hashable, Any]
+
+    def __init__(
+        self, tape: Tape, relations: Sequence[Relation], selves: Sequence[SelfTerm] = ()
+    ) -> None:
+        tensors = [field for relation in relations for field in relation.term]
+        self.apart = has_gradient_hooks(tensors + [field for own in selves for field in own])
+        self.tape, self.steps, self._norm = tape, {}, "sum"
+        tape.is_void = tape.is_void or self.apart
+        self.step_of = [self._add(*relation) for relation in relations]
+        for group, name, x, width, weight, bias, transposed in selves:
+            step = self._linear(group, self._norm, x if weight is None else weight)
+            step.add_self(step.target(group, None, x, width), name, x, weight, bias, transposed)
+
+    def _key(self, group: Hashable, like: Tensor) -> tuple[Any, ...]:
+        return group if self.apart else None, product_dtype(like), like.device
+
+    def _linear(self, group: Hashable, norm: str, like: Tensor) -> LinearStep:
+        key = (*self._key(group, like), norm)
+        if key not in self.steps:
+            self.steps[key] = LinearStep(Edges(self.tape.scope), like, norm)
+        return self.steps[key]
+
+    def _add(self, edge_type: Any, group: Hashable, term: Any) -> Any:
+        if isinstance(term, AttentionTerm):
+            options = (term.negative_slope, term.dropout, term.concat, *term.att_src.shape)
+            key = (*self._key(group, term.att_src), *options)
+            if key not in self.steps:
+                self.steps[key] = AttentionStep(Edges(self.tape.scope), term)
+            step = self.steps[key]
+        else:
+            term = _normalised(edge_type, term, self.tape)
+            step, self._norm = self._linear(group, term.norm, term.weight), term.norm
+        step.add(edge_type, group, term)
+        return step
+
+    def run(self) -> dict[Any, Tensor]:
+        """Partial sums, by (group, the edge types in the sum)."""
+        return {
+            key: out for step in self.steps.values() for key, out in step.run(self.tape).items()
+        }
+
+
+def _normalised(edge_type: Any, term: LinearTerm, tape: Tape) -> LinearTerm:
+    """The topology has the coefficients, unless they depend on the edge weights."""
+    if term.norm not in NORMS:
+        raise ValueError(f"norm must be one of {NORMS}, got {term.norm!r}")
+    weight = term.edge_weight
+    if weight is not None:
+        check_shape(("edge_weight", edge_type), weight, "edges")
+    if weight is None or term.norm != "sym":
+        return term
+    name, edges = edge_argument(edge_type), Edges(tape.scope)
+    adjacency = read_adjacency(name, term.edge_index, term.x_src.device)
+    edges.add(name, adjacency, term.x_src, term.x_dst, term.self_loops)
+    weight = weight * edges.coefficients("sym", term.weight.dtype, weight)
+    return LinearTerm(*term[:4], "sum", weight, *term[6:])
+
+
+def attention_weights(
+    step: AttentionStep, terms: Sequence[AttentionTerm], tape: Tape
+) -> list[Tensor]:
+    """Each term's ``alpha`` [edges, heads] after dropout, for the terms of a step without loops."""
+    tape.is_void, found, first = True, [], 0
+    for term in terms:
+        src, dst = read_adjacency("edge_index", term.edge_index).pairs()
+        of_src = _node_logits(term.x_src, term.weight_src, term.att_src, term.transposed)
+        of_dst = (
+            of_src.new_zeros(term.num_dst, step.heads)
+            if term.x_dst is None
+            else _node_logits(term.x_dst, term.weight_dst, term.att_dst, term.transposed)
+        )
+        options = (term.negative_slope, step.keys, term.dropout, src.size(0))
+        logits = Logits(of_src, of_dst, term.edge_logit, *options)
+        number = torch.arange(src.size(0), dtype=torch.int32, device=src.device)
+        found.append(plain.attention_weights(src, dst, number, logits, first))
+        first = first + src.size(0)
+    return found
+
+
+def _node_logits(x: Tensor, weight: Tensor | None, vector: Tensor, transposed: bool) -> Tensor:
+    _, heads, channels = vector.shape
+    if weight is None:
+        logits = (x.unflatten(1, (heads, channels)) * vector).sum(2)
+    else:
+        by_head = (weight.t() if transposed else weight).unflatten(1, (heads, channels))
+        logits = project("x", x, (by_head * vector).sum(2))
+    return logits.to(sum_dtype(logits.dtype))
+
+
+def project(
+    name: Any, x: Tensor, weight: Tensor, bias: Tensor | None = None, transposed: bool = False
+) -> Tensor:
+    """``x @ weight + bias``, skipping the zeros of ``x`` where that pays."""
+    own = SelfTerm(
+        None, name, x, block_shape(weight.shape, transposed)[2], weight, bias, transposed
+    )
+    return Batches(Tape(), [], [own]).run()[None, ()]

@@ -1,0 +1,50 @@
+"""Noticing any edit of a module, with no Python loop over its parts."""
+
+import weakref
+from itertools import chain
+from operator import attrgetter
+from typing import Any
+
+from torch.nn import Module
+from torch.nn.parameter import is_lazy
+
+# The attribute of a layer that holds its schedule, which is no part of the layer's state.
+SCHEDULE = "_schedule"
+_layout_of = attrgetter("dtype", "shape", "device")
+
+
+class Guard:
+    """A snapshot of the attributes, sub-modules, hooks and parameters of a module's tree."""
+
+    def __init__(self, owner: Module) -> None:
+        modules = list(owner.modules())
+        self.owner, self.own_state = weakref.ref(owner), {**vars(owner), SCHEDULE: None}
+        self.tables: list[Any] = [vars(module) for module in modules[1:]]
+        self.tables += [module._modules for module in modules]
+        self.copies = [dict(table) for table in self.tables]
+        self.no_hooks = [
+            table
+            for module in modules
+            for name, table in vars(module).items()
+            if name.endswith("_hooks") and "state_dict" not in name and not table
+        ]
+        self.parameter_tables = [m._parameters.values() for m in modules if m._parameters]
+        self.no_hooks += [module._parameters for module in modules if not module._parameters]
+        # Held, so that no other object can take one's id.
+        self.parameters = list(chain.from_iterable(self.parameter_tables))
+        self.ids = list(map(id, self.parameters))
+        self.sized = [p for p in self.parameters if p is not None and not is_lazy(p)]
+        self.layouts = list(map(_layout_of, self.sized))
+
+    def holds(self, owner: Module) -> bool:
+        try:
+            return (
+                self.owner() is owner
+                and {**owner.__dict__, SCHEDULE: None} == self.own_state
+                and self.tables == self.copies
+                and not any(self.no_hooks)
+                and list(map(id, chain.from_iterable(self.parameter_tables))) == self.ids
+                and list(map(_layout_of, self.sized)) == self.layouts
+            )
+        except (RuntimeError, ValueError):  # A tensor or an array was replaced, and compared.
+            return False

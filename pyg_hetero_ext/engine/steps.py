@@ -1,0 +1,238 @@
+"""Putting one operator call together from terms."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyg_hetero_ext.checks import check_float, check_shape, label
+from pyg_hetero_ext.engine.edges import Edges, edge_argument
+from pyg_hetero_ext.engine.tape import Tape, count_rows, draw_keys
+from pyg_hetero_ext.engine.terms import AttentionTerm, LinearTerm
+from pyg_hetero_ext.graph.features import densify
+from pyg_hetero_ext.graph.formats import read_adjacency
+from pyg_hetero_ext.kernels.jobs import DST_NODES, ONES, ROWS, SRC_NODES
+from pyg_hetero_ext.tracing import constant
+
+Shape = tuple[int, int, int]
+
+
+def block_shape(shape: Sequence[int], transposed: bool = False) -> Shape:
+    """A ``Job``'s shape, from that of one relation's weight: [in, out] or [blocks, in, out]."""
+    blocks, rows, columns = (1, *shape) if len(shape) == 2 else shape
+    rows, columns = constant(rows), constant(columns)
+    return (constant(blocks), *((columns, rows) if transposed else (rows, columns)))
+
+
+class Step:
+    """The operands and outputs of one call, and the jobs that add roots and biases to those.
+
+    Attributes:
+        members: for each output's key, the edge types that add up to it.
+    """
+
+    operands: list[Tensor]
+    members: dict[Hashable, list[Any]]
+    features: list[tuple[int, str]]
+    outputs: list[tuple[int, int]]
+    _inputs: list[tuple[Tensor, bool, int]]
+    _targets: dict[Hashable, int]
+    _roots: dict[tuple[int, int, Shape, bool], list[int]]
+    _biases: dict[int, list[int]]
+
+    def __init__(self, edges: Edges) -> None:
+        self.edges = edges
+        self.operands, self.features, self.outputs, self._inputs = [], [], [], []
+        self.members, self._targets, self._roots, self._biases = {}, {}, {}, {}
+
+    def operand(self, tensor: Tensor) -> int:
+        self.operands.append(tensor)
+        return len(self.operands) - 1
+
+    def input(self, name: Any, x: Tensor, shape: Shape, weight: Tensor | None) -> int:
+        """The place of features that meet ``weight``. Each tensor is passed and scanned once."""
+        if weight is not None:
+            check_float(name, x, weight)
+        check_shape(name, x, "nodes", shape[0] * shape[1])
+        skips_zeros = weight is not None and shape[0] == 1 and not x.requires_grad
+        for known, skipping, at in self._inputs:
+            if known is x and skipping == skips_zeros:
+                return at
+        at = self.operand(x if skips_zeros else densify(x, name))
+        self._inputs.append((x, skips_zeros, at))
+        self.features += [(at, label(name))] if skips_zeros else []
+        return at
+
+    def target(self, group: Hashable, member: Any, nodes: Tensor | int, width: int) -> int:
+        """The output that ``member`` adds to. A group gets one for each width."""
+        key = (group, width)
+        if key not in self._targets:
+            self._targets[key], self.members[key] = len(self.outputs), []
+            self.outputs.append((self.edges.size(nodes), width))
+        at = self._targets[key]
+        known = self.edges.sized[self.outputs[at][0]]
+        if known is not nodes and (counts := count_rows([known, nodes]))[0] != counts[1]:
+            raise ValueError(
+                f"{self.members[key]} and {member} have {counts[0]} and {counts[1]} destinations, "
+                "so their outputs cannot be merged"
+            )
+        self.members[key] += [] if member is None else [member]
+        return at
+
+    def add_self(
+        self,
+        target: int,
+        name: Any,
+        x: Tensor | None,
+        root: Tensor | None,
+        bias: Tensor | None,
+        transposed: bool = False,
+    ) -> None:
+        """Adds ``x @ root + bias``. Roots that meet one ``x`` are summed and multiplied once."""
+        width = self.outputs[target][1]
+        if x is not None and root is not None:
+            check_shape("root", root, *((width, "in") if transposed else ("in", width)))
+            shape = block_shape(root.shape, transposed)
+            key = (target, self.input(name, x, shape, root), shape, transposed)
+            self._roots.setdefault(key, []).append(self.operand(root))
+        if bias is not None:
+            check_shape("bias", bias, width)
+            self._biases.setdefault(target, []).append(self.operand(bias))
+
+    def self_jobs(self) -> list[tuple[Any, ...]]:
+        roots = [
+            (ROWS, source, ROWS, target, tuple(weights), shape, transposed)
+            for (target, source, shape, transposed), weights in self._roots.items()
+        ]
+        return roots + [
+            (ONES, -1, ROWS, target, tuple(biases), (1, 1, self.outputs[target][1]))
+            for target, biases in self._biases.items()
+        ]
+
+    def _run(self, tape: Tape, spec: Any, like: Tensor, **options: Any) -> dict[Any, Tensor]:
+        """The outputs, by their groups and members."""
+        for operand in self.operands:
+            if operand.device != like.device:
+                raise ValueError(f"A term has tensors on {like.device} and on {operand.device}")
+        edges = self.edges
+        given = (spec, self.operands, edges.tensors, edges.sized, like)
+        outputs = tape.run(*given, sorted_side=edges.sorted_side, **options)
+        keys = [(group, tuple(members)) for (group, _), members in self.members.items()]
+        return dict(zip(keys, outputs))
+
+
+class LinearStep(Step):
+    jobs: list[tuple[Any, ...]]
+    edge_weights: list[int]
+
+    def __init__(self, edges: Edges, like: Tensor, norm: str = "sum") -> None:
+        """The outputs get the dtype that products with ``like`` have."""
+        super().__init__(edges)
+        self.like, self.norm, self.jobs, self.edge_weights = like, norm, [], []
+
+    def add(self, edge_type: Any, group: Hashable, term: LinearTerm) -> None:
+        name, shape = edge_argument(edge_type), block_shape(term.weight.shape, term.transposed)
+        source = self.input("x", term.x_src, shape, term.weight)
+        adjacency = read_adjacency(name, term.edge_index, term.x_src.device)
+        relation = self.edges.add(name, adjacency, term.x_src, term.x_dst, term.self_loops)
+        target = self.target(group, edge_type, term.x_dst, shape[0] * shape[2])
+        weights = (self.operand(term.weight),)
+        self.jobs.append(
+            (SRC_NODES, source, DST_NODES, target, weights, shape, term.transposed, relation)
+        )
+        self.add_edge_weight(term.edge_weight)
+        self.add_self(target, "x", term.x_dst, term.root, term.bias, term.transposed)
+
+    def add_edge_weight(self, edge_weight: Tensor | None) -> None:
+        """That of the last adjacency."""
+        self.edge_weights.append(-1 if edge_weight is None else self.operand(edge_weight))
+
+    def spec(self) -> tuple[Any, ...]:
+        edges, jobs = self.edges, (*self.jobs, *self.self_jobs())
+        weights = tuple(self.edge_weights) if any([at >= 0 for at in self.edge_weights]) else ()
+        graph = (tuple(edges.wires), edges.num_types, tuple(self.features))
+        return *graph, tuple(self.outputs), jobs, self.norm, weights
+
+    def run(
+        self, tape: Tape, head: Any = ("linear",), ids: Tensor | None = None
+    ) -> dict[Any, Tensor]:
+        return self._run(tape, (*head, *self.spec()), self.like, extra=ids)
+
+
+class AttentionStep(Step):
+    """For terms with the same heads, slope and dropout as ``first``.
+
+    Attributes:
+        keys: the random bits of the dropout mask, or ``None``.
+    """
+
+    relations: list[tuple[Any, ...]]
+    edge_logits: list[int]
+
+    def __init__(self, edges: Edges, first: AttentionTerm) -> None:
+        super().__init__(edges)
+        check_shape("att_src", first.att_src, 1, "heads", "channels")
+        self.first, self.relations, self.edge_logits = first, [], []
+        self.heads, self.channels = constant(first.att_src.size(1)), constant(first.att_src.size(2))
+        self.num_keys = self.heads + 1 if first.dropout > 0 else 0
+        self.keys = draw_keys(self.num_keys, first.att_src.device)
+
+    def _end(self, x: Tensor, weight: Tensor | None, vector: Tensor, transposed: bool) -> Any:
+        width = self.heads * self.channels
+        check_shape("an attention vector", vector, 1, self.heads, self.channels)
+        check_float("x", x, vector)
+        if weight is None:
+            return self.input("x", x, (1, width, width), None), width, -1, self.operand(vector)
+        weight = weight if transposed else weight.t()
+        check_shape("an attention term's weight", weight, width, "in")
+        shape = block_shape(weight.shape, True)
+        return (
+            self.input("x", x, shape, weight),
+            shape[1],
+            self.operand(weight),
+            self.operand(vector),
+        )
+
+    def add(self, edge_type: Any, group: Hashable, term: AttentionTerm) -> None:
+        name, x_dst, weight_dst, att_dst = (
+            edge_argument(edge_type),
+            term.x_dst,
+            term.weight_dst,
+            term.att_dst,
+        )
+        if x_dst is None:  # The destinations add nothing to the logits.
+            x_dst, att_dst = att_dst.new_zeros(term.num_dst, 1), att_dst.detach()
+            weight_dst = att_dst.new_zeros((att_dst.numel(), 1)[:: 1 if term.transposed else -1])
+        src = self._end(term.x_src, term.weight_src, term.att_src, term.transposed)
+        dst = self._end(x_dst, weight_dst, att_dst, term.transposed)
+        adjacency = read_adjacency(name, term.edge_index, term.x_src.device)
+        self.edges.add(name, adjacency, term.x_src, x_dst, term.self_loops)
+        width = self.channels * (self.heads if term.concat else 1)
+        target = self.target(group, edge_type, x_dst, width)
+        self.relations.append((target, src, dst))
+        if term.edge_logit is not None:
+            check_shape("edge_logit", term.edge_logit, "edges", self.heads)
+        self.edge_logits.append(-1 if term.edge_logit is None else self.operand(term.edge_logit))
+        self.add_self(target, "x", term.x_dst, term.root, term.bias, term.transposed)
+
+    def run(self, tape: Tape, head: Any = ("attention",)) -> dict[Any, Tensor]:
+        first, jobs = self.first, tuple(self.self_jobs())
+        logits = tuple(self.edge_logits) if any([at >= 0 for at in self.edge_logits]) else ()
+        graph = (tuple(self.edges.wires), tuple(self.features), tuple(self.outputs))
+        heads = (len(self.operands), self.heads, self.channels, bool(first.concat))
+        spec = (*head, *graph, *heads, tuple(self.relations), logits, jobs)
+        scalars = (float(first.negative_slope), float(first.dropout))
+        options = {"scalars": scalars, "extra": self.keys, "num_keys": self.num_keys}
+        return self._run(tape, spec, first.att_src, **options)
+
+
+def has_gradient_hooks(tensors: Sequence[Tensor | None]) -> bool:
+    """Whether outputs need nodes of their own.
+
+    Autograd calls a tensor's hook with ``None`` if its node ran and found no gradient. PyG's users
+    never see that, since there such a node does not run.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    return any(isinstance(tensor, Tensor) and tensor._backward_hooks for tensor in tensors)

@@ -1,1 +1,0 @@
-"""What the layers share: base classes, keys for types, lazy sizes."""

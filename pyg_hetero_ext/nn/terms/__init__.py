@@ -1,1 +1,0 @@
-"""Relations described as terms, and run on the fused operators in batches."""
