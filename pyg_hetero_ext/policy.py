@@ -25,8 +25,13 @@ class Policy:
     onednn_from: int = 2**22
     # From this many bytes on, a CPU buffer asks for huge pages, which are cheaper to touch.
     huge_pages_from: int = 2**23
+    # From this many elements on, a root or a bias runs alone: copying it costs more than a call.
+    alone_from: float = math.inf
+    # A weight gradient is cut into about this many programs, of this range of rows each.
+    outer_programs: int = 1024
+    outer_rows: tuple[int, int] = (256, 8192)
 
 
 NUMBA = Policy(256, 1024, scan_from=2**19, compare_apart_from=2**16, largest_weight=2**19)
-TRITON = Policy(64, 4096)
+TRITON = Policy(64, 4096, alone_from=2**22)
 TORCH = Policy(512, 1024)

@@ -2,15 +2,16 @@
 
 from functools import partial
 
+from torch import mm as matmul
+
 from pyg_hetero_ext.kernels.lookup import sparse_basis_products
-from pyg_hetero_ext.kernels.torch_kernels.indexing import group_pairs, select_rows, sort_entries
-from pyg_hetero_ext.kernels.torch_kernels.layout import compress, transpose
 from pyg_hetero_ext.kernels.triton_kernels.attention import attention_backward, attention_forward
-from pyg_hetero_ext.kernels.triton_kernels.matmul import segment_products
+from pyg_hetero_ext.kernels.triton_kernels.indexing import sort_edges
+from pyg_hetero_ext.kernels.triton_kernels.linear import linear_backward, linear_forward
 from pyg_hetero_ext.kernels.triton_kernels.sparse import sddmm, spmm
+from pyg_hetero_ext.policy import TRITON as POLICY
 
 NAME = "triton"
 SUPPORTS_HALF = True
-LONGEST_SOFTMAX = 4096
 
 basis_products = partial(sparse_basis_products, spmm, sddmm)

@@ -231,16 +231,18 @@ def attention_backward(
 ) -> AttentionGrads:
     """Gradients, from the output's ``grad`` and ``mean_dot = (grad * out).sum(-1)``."""
     grad_values, grad_src = torch.empty_like(values), torch.empty_like(logits.src)
-    grad_edge = logits.src.new_empty(by_src.num_entries, values.size(1))
+    grad_edge = logits.src.new_empty(logits.num_edges, values.size(1))
     outputs = (grad_values, grad_src, grad_edge)
     _launch(_backward, by_src, values, logits, grad, *softmax, mean_dot, *outputs)
-    grad_dst = spmm(_edges_of_rows(by_dst), grad_edge)
+    grad_dst = spmm(_edges_of_rows(by_dst, logits.num_edges), grad_edge)
     return AttentionGrads(
         grad_values, grad_src, grad_dst, None if logits.edge is None else grad_edge
     )
 
 
 @memoised
-def _edges_of_rows(matrix: Csr) -> Csr:
+def _edges_of_rows(matrix: Csr, num_edges: int) -> Csr:
     assert matrix.edge is not None
-    return Csr(matrix.ptr, matrix.edge, matrix.num_entries)
+    edges = Csr(matrix.ptr, matrix.edge, num_edges)
+    edges.longest = vars(matrix).get("longest", matrix.num_entries)
+    return edges

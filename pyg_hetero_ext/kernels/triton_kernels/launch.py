@@ -10,6 +10,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+# These may be rows of a topology, whose alignment changes with the number of edges.
+_UNALIGNED = ("ptr", "col", "edge")
+
 
 class Config(NamedTuple):
     """A kernel's compile-time arguments, in order, and its launch options."""
@@ -30,7 +33,9 @@ class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
         kinds = {n: p.annotation for n, p in inspect.signature(function).parameters.items()}
         self.jitted = triton.jit(
-            function, do_not_specialize=[name for name, kind in kinds.items() if kind is tl.int32]
+            function,
+            do_not_specialize=[name for name, kind in kinds.items() if kind is tl.int32],
+            do_not_specialize_on_alignment=[name for name in kinds if name in _UNALIGNED],
         )
         self.compiled: dict[tuple[Any, ...], Any] = {}
 
@@ -57,6 +62,21 @@ class Kernel:
             num_stages=config.num_stages,
             enable_fp_fusion=config.fuse_multiply_add,
         )
+
+
+@triton.jit
+def count_below(
+    table: tl.tensor, low: tl.tensor, high: tl.tensor, bound: tl.tensor, STRIDE: tl.constexpr
+) -> tl.tensor:
+    """The first place from ``low`` to ``high`` where the sorted table reaches ``bound``."""
+    widest = tl.max(high - low)
+    while widest > 0:
+        middle = low + (high - low) // 2
+        searching = low < high
+        below = searching & (tl.load(table + middle.to(tl.int64) * STRIDE, searching, 0) < bound)
+        low, high = tl.where(below, middle + 1, low), tl.where(below, high, middle)
+        widest //= 2
+    return low
 
 
 @functools.cache

@@ -6,26 +6,17 @@ columns, so the kernels visit that band and mask the cells outside the blocks.
 """
 
 import functools
-from collections.abc import Sequence
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from pyg_hetero_ext.kernels.segments import Rows, Segments
-from pyg_hetero_ext.kernels.tiles import outer_tiles, row_tiles
-from pyg_hetero_ext.kernels.triton_kernels.launch import (
-    Config,
-    Kernel,
-    ceil_div,
-    power_of_two,
-    unused,
-)
-from pyg_hetero_ext.kernels.triton_kernels.sparse import spmm
+from pyg_hetero_ext.kernels.triton_kernels.launch import Config, Kernel, ceil_div, power_of_two
 
-_OUTER_PROGRAMS = 1024
-_SUM_CELLS = 128
+# Where a tile's slots lie, if not at their nodes, for which the side stands.
+IN_TABLE, IN_SUMMED = 2, 3
+_IN_TABLE, _IN_SUMMED = tl.constexpr(IN_TABLE), tl.constexpr(IN_SUMMED)
+SUM_CELLS = 128
 # From torch 2.9 the old flag, allow_tf32, raises once this new one has been set.
 _HAS_FP32_PRECISION = torch.__version__ >= "2.9"
 
@@ -43,25 +34,23 @@ def _dot(a: tl.tensor, b: tl.tensor, total: tl.tensor, PRECISION: tl.constexpr) 
 def _row_pointers(
     table: tl.tensor,
     summed: tl.tensor,
-    node: tl.tensor,
-    first_copied: tl.int32,
-    num_copied: tl.int32,
-    first_summed: tl.int32,
-    start: tl.int32,
+    index: tl.tensor,
+    stride: tl.int32,
+    lies: tl.tensor,
+    shift: tl.tensor,
     row: tl.tensor,
     live: tl.tensor,
     WIDTH: tl.constexpr,
     GATHER: tl.constexpr,
 ) -> tl.tensor:
-    """Where the slots ``row`` of the tile at ``start`` lie: in ``table`` or in ``summed``."""
+    """Where the slots ``row`` lie: in ``table``, at their nodes or in order, or in ``summed``."""
     if GATHER:
-        copied = (start >= first_copied) & (start - first_copied < num_copied)
-        row = tl.where(
-            copied, tl.load(node + (row - first_copied), live & copied, 0), row - first_summed
-        )
-        if not copied:
+        copied = lies < _IN_TABLE
+        node = index + lies.to(tl.int64) * 4 * stride
+        row = tl.where(copied, tl.load(node + row, live & copied, 0), row)
+        if lies == _IN_SUMMED:
             table = summed
-    return table + row.to(tl.int64) * WIDTH
+    return table + (row + shift).to(tl.int64) * WIDTH
 
 
 @triton.jit
@@ -90,16 +79,14 @@ def _weight_cells(
 
 
 @Kernel
-def _matmul(
+def multiply(
     table: tl.tensor,
     summed: tl.tensor,
-    node: tl.tensor,
+    index: tl.tensor,
     weight: tl.tensor,
     out: tl.tensor,
     tiles: tl.tensor,
-    first_copied: tl.int32,
-    num_copied: tl.int32,
-    first_summed: tl.int32,
+    stride: tl.int32,
     IN: tl.constexpr,
     OUT: tl.constexpr,
     BLOCK_IN: tl.constexpr,
@@ -112,20 +99,21 @@ def _matmul(
     PRECISION: tl.constexpr,
     TRANSPOSED: tl.constexpr,
 ) -> None:
+    """A tile is: start, stop, weight, where its slots lie, their shift, the products' shift."""
     strips: tl.constexpr = (OUT + STRIP - 1) // STRIP
-    tile = tiles + tl.program_id(0) // strips * 3
+    tile = tiles + tl.program_id(0) // strips * 6
     start, stop = tl.load(tile), tl.load(tile + 1)
     weight += tl.load(tile + 2).to(tl.int64) * (IN * BLOCK_OUT)
     row = start + tl.arange(0, ROWS)
     live = row < stop
-    rows = _row_pointers(
-        table, summed, node, first_copied, num_copied, first_summed, start, row, live, IN, GATHER
-    )
+    lies, shift = tl.load(tile + 3), tl.load(tile + 4)
+    out += tl.load(tile + 5).to(tl.int64) * OUT
+    rows = _row_pointers(table, summed, index, stride, lies, shift, row, live, IN, GATHER)
     first_out = tl.program_id(0) % strips * STRIP
     o = (first_out + tl.arange(0, STRIP))[None, :]
     band = _band_start(first_out, BLOCK_IN, BLOCK_OUT)
     total = tl.zeros(
-        (ROWS, STRIP), tl.float64 if out.dtype.element_ty == tl.float64 else tl.float32
+        (ROWS, STRIP), tl.float64 if weight.dtype.element_ty == tl.float64 else tl.float32
     )
     for step in range(STEPS):
         i = band + step * STEP + tl.arange(0, STEP)
@@ -136,22 +124,16 @@ def _matmul(
 
 
 @Kernel
-def _outer(
+def outer(
     left_table: tl.tensor,
     left_summed: tl.tensor,
-    left_node: tl.tensor,
     right_table: tl.tensor,
     right_summed: tl.tensor,
-    right_node: tl.tensor,
+    index: tl.tensor,
     out: tl.tensor,
     partials: tl.tensor,
     tiles: tl.tensor,
-    left_first_copied: tl.int32,
-    left_num_copied: tl.int32,
-    left_first_summed: tl.int32,
-    right_first_copied: tl.int32,
-    right_num_copied: tl.int32,
-    right_first_summed: tl.int32,
+    stride: tl.int32,
     num_relations: tl.int32,
     IN: tl.constexpr,
     OUT: tl.constexpr,
@@ -164,9 +146,12 @@ def _outer(
     GATHER: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
+    """A tile is: start, stop, place, and for each operand where its slots lie and their shift."""
     strips: tl.constexpr = (OUT + STRIP - 1) // STRIP
-    tile = tiles + tl.program_id(0) // (strips * STEPS) * 4
+    tile = tiles + tl.program_id(0) // (strips * STEPS) * 7
     start, stop, place = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2).to(tl.int64)
+    left_lies, left_shift = tl.load(tile + 3), tl.load(tile + 4)
+    right_lies, right_shift = tl.load(tile + 5), tl.load(tile + 6)
     first_out = tl.program_id(0) % strips * STRIP
     o = (first_out + tl.arange(0, STRIP))[None, :]
     band = _band_start(first_out, BLOCK_IN, BLOCK_OUT)
@@ -176,12 +161,11 @@ def _outer(
         row = first + tl.arange(0, ROWS)
         live = row < stop
         lefts = _row_pointers(
-            left_table, left_summed, left_node, left_first_copied, left_num_copied,
-            left_first_summed, start, row, live, IN, GATHER,
-        )  # fmt: skip
+            left_table, left_summed, index, stride, left_lies, left_shift, row, live, IN, GATHER
+        )
         rights = _row_pointers(
-            right_table, right_summed, right_node, right_first_copied, right_num_copied,
-            right_first_summed, start, row, live, OUT, GATHER,
+            right_table, right_summed, index, stride, right_lies, right_shift, row, live, OUT,
+            GATHER,
         )  # fmt: skip
         a = tl.load(lefts[None, :] + i, live[None, :] & (i < IN), 0)
         b = tl.load(rights[:, None] + o, live[:, None] & (o < OUT), 0)
@@ -194,14 +178,17 @@ def _outer(
 
 
 @Kernel
-def _sum_partials(
+def sum_partials(
     partials: tl.tensor, out: tl.tensor, sums: tl.tensor, SIZE: tl.constexpr, CELLS: tl.constexpr
 ) -> None:
+    """A sum is: the first row of ``partials``, the last plus one, and the row of ``out``."""
     strips: tl.constexpr = (SIZE + CELLS - 1) // CELLS
     job = sums + tl.program_id(0) // strips * 3
     first, stop = tl.load(job), tl.load(job + 1)
     cell = tl.program_id(0) % strips * CELLS + tl.arange(0, CELLS)
-    total = tl.zeros((16, CELLS), partials.dtype.element_ty)
+    total = tl.zeros(
+        (16, CELLS), tl.float64 if partials.dtype.element_ty == tl.float64 else tl.float32
+    )
     while first < stop:
         part = (first + tl.arange(0, 16)).to(tl.int64)[:, None]
         total += tl.load(partials + part * SIZE + cell, (part < stop) & (cell < SIZE), 0)
@@ -232,7 +219,7 @@ def _tile_shape(
 
 
 @functools.cache
-def _config(
+def matmul_config(
     shape: tuple[int, int, int], dtype: torch.dtype, gather: bool, tf32: bool, product: str
 ) -> Config:
     """``product`` is "plain", "transposed" or "outer"."""
@@ -250,66 +237,6 @@ def _config(
     return Config((*sizes, gather, precision, *layout), warps, stages)
 
 
-def _allows_tf32() -> bool:
+def allows_tf32() -> bool:
     matmul = torch.backends.cuda.matmul
     return matmul.fp32_precision == "tf32" if _HAS_FP32_PRECISION else matmul.allow_tf32
-
-
-_Operand = tuple[tuple[Tensor, Tensor, Tensor], tuple[int, int, int]]
-
-
-def _operand(rows: Rows) -> _Operand:
-    """The arguments of ``_row_pointers``; slots that are sums get formed here."""
-    table, side = rows.table, rows.side
-    if side is None:
-        return (table, table, unused(torch.int32, table.device)), (0, 0, 0)
-    summed = spmm(side.collect, table, rows.edge_weight) if side.collect.num_rows else table
-    return (table, summed, side.node), (side.first_copied, side.node.numel(), side.first_summed)
-
-
-def _multiply(segments: Segments, operand: _Operand, weight: Tensor, config: Config) -> Tensor:
-    _, width, _, _, rows, _, strip, *_ = config.constants
-    out = weight.new_empty(segments.num_rows, width)
-    tiles = row_tiles(segments, rows, weight.device)
-    programs = tiles.size(0) * ceil_div(width, strip)
-    _matmul(programs, (*operand[0], weight, out, tiles), operand[1], config)
-    return out
-
-
-def _multiply_outer(
-    segments: Segments, left: _Operand, right: _Operand, weight: Tensor, config: Config
-) -> Tensor:
-    width_in, width_out, _, block_out, _, _, strip, steps, *_ = config.constants
-    per_tile, size = ceil_div(width_out, strip) * steps, width_in * block_out
-    rows = power_of_two(segments.num_rows * per_tile // _OUTER_PROGRAMS, 256, 8192)
-    tiles, sums, num_partials = outer_tiles(segments, rows, weight.device)
-    out = torch.empty_like(weight)
-    partials = out.new_empty(num_partials, size, dtype=torch.promote_types(out.dtype, torch.float))
-    tensors = (*left[0], *right[0], out, partials, tiles)
-    _outer(tiles.size(0) * per_tile, tensors, (*left[1], *right[1], weight.size(0)), config)
-    programs = sums.size(0) * ceil_div(size, _SUM_CELLS)
-    _sum_partials(programs, (partials, out, sums), (), Config((size, _SUM_CELLS)))
-    return out
-
-
-def segment_products(
-    segments: Segments, left: Rows, weight: Tensor, right: Rows, wanted: Sequence[bool]
-) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-    """Per segment, those wanted of ``right @ W.T``, ``left.T @ right`` and ``left @ W``.
-
-    ``weight`` has shape [relations, blocks, block inputs, block outputs].
-    """
-    _, blocks, block_in, block_out = weight.shape
-    shape, flipped = (blocks, block_in, block_out), (blocks, block_out, block_in)
-    mode = (weight.dtype, left.side is not None, _allows_tf32())
-    to_left = outer = to_right = None
-    lefts = _operand(left) if wanted[1] or wanted[2] else None
-    rights = _operand(right) if wanted[0] or wanted[1] else None
-    if wanted[1] and lefts and rights:
-        outer = _multiply_outer(segments, lefts, rights, weight, _config(shape, *mode, "outer"))
-    if wanted[2] and lefts:
-        to_right = _multiply(segments, lefts, weight, _config(shape, *mode, "plain"))
-    del lefts
-    if wanted[0] and rights:
-        to_left = _multiply(segments, rights, weight, _config(flipped, *mode, "transposed"))
-    return to_left, outer, to_right

@@ -1,0 +1,227 @@
+"""Linear calls: find the program, make its buffers, and replay its launches.
+
+The torch kernels document the arguments.
+"""
+
+import functools
+import sys
+import weakref
+from collections.abc import Sequence
+from types import ModuleType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from pyg_hetero_ext.kernels.csr import Csr
+from pyg_hetero_ext.kernels.dense import sum_dtype
+from pyg_hetero_ext.kernels.jobs import SRC_SLOTS, Layout, Scales, crosses
+from pyg_hetero_ext.kernels.memo import memoised
+from pyg_hetero_ext.kernels.torch_kernels import linear as one_by_one
+from pyg_hetero_ext.kernels.triton_kernels import blas
+from pyg_hetero_ext.kernels.triton_kernels.entries import entry_values
+from pyg_hetero_ext.kernels.triton_kernels.matmul import allows_tf32
+from pyg_hetero_ext.kernels.triton_kernels.planner import Call, plan
+from pyg_hetero_ext.kernels.triton_kernels.program import Program
+from pyg_hetero_ext.kernels.triton_kernels.sparse import entry_dots
+
+if TYPE_CHECKING:
+    from pyg_hetero_ext.graph.topology import Topology
+
+# Without a topology to own them, only recent programs are kept, and those that a CUDA graph reads.
+_recent_plan = functools.lru_cache(64)(plan)
+_captured: set[Program] = set()
+
+
+def _kit() -> ModuleType:
+    return sys.modules["pyg_hetero_ext.kernels.triton_kernels"]
+
+
+@memoised
+def _programs(topology: "Topology") -> "weakref.WeakKeyDictionary[Layout, dict[Any, Program]]":
+    """Weak, because a graph may outlive many models."""
+    return weakref.WeakKeyDictionary()
+
+
+def _program(
+    layout: Layout,
+    topology: "Topology | None",
+    operands: Sequence[Any],
+    rows: tuple[int, ...],
+    dtype: torch.dtype,
+    scales: Scales,
+    edge_weight: Tensor | None,
+    needs: tuple[bool, ...] | None = None,
+    wants_edges: bool = False,
+) -> Program | None:
+    """``None`` for a call that the kernels do not take: one with sparse or empty matrices."""
+    if Csr in map(type, operands) or not layout.jobs:
+        return None
+    device = operands[
+        layout.jobs[0].weights[0] if layout.jobs[0].weights else layout.jobs[0].source
+    ].device
+    key = (
+        tuple([operand.shape for operand in operands]),
+        tuple([operand.dtype for operand in operands]),
+        rows,
+        device,
+        dtype,
+        dtype is torch.float32 and allows_tf32(),
+        (scales.src is not None, scales.dst is not None),
+        edge_weight is not None,
+        needs,
+        wants_edges,
+    )
+    known = {} if topology is None else _programs(topology).setdefault(layout, {})
+    program = known.get(key)
+    if program is not None:
+        return program
+    if 0 in layout.widths or any([0 in job.shape for job in layout.jobs]):
+        return None
+    if topology is not None:
+        return known.setdefault(key, plan(layout, topology, Call(*key)))
+    program = _recent_plan(layout, None, Call(*key))
+    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        _captured.add(program)
+    return program
+
+
+@memoised
+def _values(scales: Scales) -> "weakref.WeakKeyDictionary[Program, Tensor]":
+    return weakref.WeakKeyDictionary()
+
+
+def _run(
+    program: Program,
+    inputs: Sequence[Any],
+    found: list[Any],
+    scales: Scales,
+    edge_weight: Tensor | None,
+) -> dict[str, Tensor]:
+    """Puts the results in ``found``, and returns all buffers."""
+    buffers, dtype = program.tables.copy(), program.dtype
+    like = buffers[""]
+    for name, joined in program.inputs.items():
+        parts = [inputs[at] for at in joined.firsts]
+        if joined.shape:
+            parts = [part.view(joined.shape) for part in parts]
+        whole = parts[0] if len(parts) == 1 else torch.cat(parts)
+        buffers[name] = whole if joined.dtype in (None, whole.dtype) else whole.to(dtype)
+    if program.scratch:
+        sizes = list(program.scratch.values())
+        whole = like.new_empty(sum(sizes))
+        split = whole.split_with_sizes(sizes) if len(sizes) > 1 else [whole]
+        buffers.update(zip(program.scratch, split))
+    if program.partials:
+        buffers["partials"] = buffers["partials"].new_empty(program.partials)
+    if program.has_values and program.entries is not None:
+        known: Any = _values(scales) if edge_weight is None else {}
+        values = known.get(program)
+        if values is None:
+            factors = (scales.src, scales.dst, edge_weight)
+            values = known[program] = entry_values(program.entries, *factors, sum_dtype(dtype))
+        buffers["values"] = values
+    for name, joined in program.results.items():
+        count = len(joined.firsts)
+        if joined.shape is None:
+            whole = like.new_empty((joined.num_rows, joined.width), dtype=joined.dtype)
+            split = [whole] if count == 1 else whole.unsafe_split_with_sizes(joined.sizes)
+        else:
+            shape = joined.shape if count == 1 else (count, *joined.shape)
+            whole = like.new_empty(shape, dtype=joined.dtype)
+            split = [whole] if count == 1 else whole.unbind()
+        buffers[name] = whole
+        for at, part in zip(joined.firsts, split):
+            found[at] = part
+    for kernel, programs, pick, scalars, config in program.launches:
+        kernel(programs, pick(buffers), scalars, config)
+    return buffers
+
+
+def linear_forward(
+    layout: Layout,
+    topology: "Topology | None",
+    operands: Sequence[Any],
+    rows: Sequence[int],
+    dtype: torch.dtype,
+    scales: Scales,
+    edge_weight: Tensor | None,
+) -> list[Tensor]:
+    program = _program(layout, topology, operands, tuple(rows), dtype, scales, edge_weight)
+    if program is None:
+        given = (layout, topology, operands, rows, dtype, scales, edge_weight)
+        return one_by_one.linear_forward(_kit(), *given)
+    outputs: list[Any] = [None] * len(rows)
+    _run(program, operands, outputs, scales, edge_weight)
+    if program.alone:
+        blas.forward(program.alone, operands, outputs, rows, dtype)
+    return outputs
+
+
+def linear_backward(
+    layout: Layout,
+    topology: "Topology | None",
+    operands: Sequence[Any],
+    grads: Sequence[Any],
+    needs: tuple[bool, ...],
+    dtype: torch.dtype,
+    scales: Scales,
+    edge_weight: Tensor | None,
+    wants_edges: bool = False,
+    onto: dict[int, Tensor] | None = None,
+) -> tuple[list[Tensor | None], Tensor | None]:
+    rows = tuple([0 if grad is None else grad.size(0) for grad in grads])
+    wants_edges = wants_edges and edge_weight is not None
+    program = None
+    # The edges' gradient needs each product to come after the sum along edges.
+    if not wants_edges or not any(
+        [job.weights and job.reads >= SRC_SLOTS and crosses(job) for job in layout.jobs]
+    ):
+        options = (dtype, scales, edge_weight, tuple(needs), wants_edges)
+        program = _program(layout, topology, operands, rows, *options)
+    if program is None:
+        given = (layout, topology, operands, grads, needs, dtype, scales, edge_weight)
+        return one_by_one.linear_backward(_kit(), *given, wants_edges, onto)
+    found: list[Any] = [None] * len(operands)
+    buffers = _run(program, [*operands, *grads], found, scales, edge_weight)
+    to_edges = None
+    if wants_edges and edge_weight is not None:
+        to_edges = _edge_grads(program, buffers, operands, scales, edge_weight)
+        found = [grad if needed else None for grad, needed in zip(found, needs)]
+    del buffers
+    for at in program.irregular:
+        found[at] = found[at].view(operands[at].shape).to(operands[at].dtype)
+    if program.alone:
+        blas.backward(program.alone, operands, grads, needs, found, dtype)
+    for at, total in onto.items() if onto else ():
+        found[at] = total if found[at] is None else total.add_(found[at])
+    return found, to_edges
+
+
+def _edge_grads(
+    program: Program,
+    buffers: dict[str, Tensor],
+    operands: Sequence[Tensor],
+    scales: Scales,
+    edge_weight: Tensor,
+) -> Tensor:
+    """An edge is an entry of a spread: its gradient is that entry's term times its source's row."""
+    entries, dtype = program.entries, program.dtype
+    # Entries that are no edges have the number -1, and so land in a spare last element.
+    grad = edge_weight.new_zeros(edge_weight.numel() + 1)
+    if entries is None:
+        return grad[:-1]
+    values = entry_values(entries, scales.src, scales.dst, None, sum_dtype(dtype))
+    for name, spread in program.spreads.items():
+        some = spread.entries
+        ptr = entries.ptr[spread.first_row : spread.first_row + spread.num_rows + 1]
+        row = torch.repeat_interleave(ptr.diff(), output_size=some.stop - some.start)
+        col, terms = entries.col[some], buffers[spread.x]
+        if spread.more:
+            num_terms = terms.numel() // spread.width
+            col = torch.where(col < 0, num_terms + ~col, col)
+            terms = torch.cat([terms[: num_terms * spread.width], buffers[spread.more].view(-1)])
+        sources = torch.cat([operands[at] for at in program.results[name].firsts]).to(dtype)
+        dots = entry_dots(row, col, sources, terms).mul_(values[some])
+        grad[entries.factors[3 * some.start + 2 : 3 * some.stop : 3]] = dots.to(grad.dtype)
+    return grad[:-1]
