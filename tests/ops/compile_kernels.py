@@ -15,11 +15,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
-from pyg_hetero_ext import kernels
-from pyg_hetero_ext.kernels import triton_kernels
+from pyg_hetero_ext.graph.topology import Topology
+from pyg_hetero_ext.kernels import jobs, torch_kernels, triton_kernels
+from pyg_hetero_ext.kernels.jobs import Job, Layout, Scales
+from pyg_hetero_ext.kernels.softmax import Logits
 from pyg_hetero_ext.kernels.triton_kernels.launch import Kernel
-from pyg_hetero_ext.nn import GATConv, RGCNConv
-from pyg_hetero_ext.ops import segment_matmul
 from tests.helpers import typed_edges
 
 POINTERS = {
@@ -28,6 +28,7 @@ POINTERS = {
     torch.float16: "*fp16",
     torch.bfloat16: "*bf16",
     torch.int32: "*i32",
+    torch.int64: "*i64",
 }
 
 
@@ -38,29 +39,56 @@ def record_launches():
         types = (*(POINTERS[t.dtype] for t in tensors), *("i32" for _ in scalars))
         launches[kernel, types, config] = None
 
-    Kernel.__call__, kernels.backend = record, lambda _: triton_kernels
-    edge_index, edge_type = typed_edges()
+    Kernel.__call__ = record
+    triton_kernels.POLICY.outer_rows = (16, 16)  # So that weight gradients have partial sums.
+    edge_index, edge_type = typed_edges(count=900)
+    for types in (edge_type, None):
+        triton_kernels.sort_edges(edge_index, [0, 900], types)
+    topology = Topology(*torch_kernels.sort_edges(edge_index, [0] * 6, edge_type))
+    slots = [starts[-1] for starts in topology.starts]
 
-    def relational(dtype, width, **options):
-        x, weight = (torch.ones(s, dtype=dtype, requires_grad=True) for s in ((17, width), (90,)))
-        RGCNConv(width, width, 5, **options).to(dtype)(
-            x, edge_index, edge_type, weight
-        ).sum().backward()
+    def step(dtype, stored, listed, shapes, rows):
+        layout = Layout(listed, [listed[0].shape[0] * listed[0].shape[2]])
+        operands = [torch.ones(shape, dtype=stored or dtype) for shape in shapes]
+        factor = torch.ones(900, dtype=torch.promote_types(dtype, torch.float32))
+        scales = Scales() if listed[0].writes == jobs.SRC_SLOTS else Scales(None, factor)
+        options = (dtype, scales, factor)
+        grads = triton_kernels.linear_forward(layout, topology, operands, [rows], *options)
+        needs = (True,) * len(operands)
+        triton_kernels.linear_backward(layout, topology, operands, grads, needs, *options)
+
+    def relational(dtype, width, blocks=1, stored=None):
+        shape = (blocks, width // blocks, width // blocks)
+        job = Job(jobs.SRC_NODES, 0, jobs.DST_NODES, 0, (1,), shape, False, 0, 5)
+        step(dtype, stored, [job], [(17, width), (5, *shape)], 17)
+        x = torch.ones(900, width, dtype=dtype)
+        triton_kernels.sddmm(topology.matrix(jobs.DST), x, x)
 
     # Widths 16 to 256 reach every tile shape; wider layers repeat the largest.
     for dtype in (torch.float32, torch.bfloat16):
         for width in (16, 32, 64, 256):
             relational(dtype, width)
-        relational(dtype, 500, num_blocks=100)
-        other = torch.ones(1, 128, 128, dtype=dtype, requires_grad=True)
-        segment_matmul(other[0], torch.tensor([0, 128]), other).sum().backward()
+        relational(dtype, 500, blocks=100)
+        segments = Job(jobs.SRC_SLOTS, 0, jobs.SRC_SLOTS, 0, (1,), (1, 128, 128), False, 0, 5)
+        step(dtype, None, [segments], [(slots[0], 128), (5, 128, 128)], slots[0])
+        # The end of an attention layer: slots without weights, and roots and biases to be summed.
+        finish = [Job(jobs.DST_SLOTS, 0, jobs.DST_NODES, 0, (), (1, 64, 64), False, 0, 5)]
+        for at in (2, 4):
+            finish.append(Job(jobs.ROWS, 1, jobs.ROWS, 0, (at, at + 1), (1, 64, 64), True))
+            finish.append(Job(jobs.ONES, -1, jobs.ROWS, 0, (at + 4, at + 5), (1, 1, 64)))
+        step(dtype, None, finish, [(slots[1], 64), (17, 64), *[(64, 64)] * 4, *[(64,)] * 4], 17)
         for heads, channels in ((8, 8), (2, 1024)):
-            conv = GATConv(4, channels, heads, dropout=0.5, edge_dim=1).to(dtype)
-            conv(
-                torch.ones(17, 4, dtype=dtype), edge_index, torch.ones(90, dtype=dtype)
-            ).sum().backward()
+            values = torch.ones(slots[0], heads, channels, dtype=dtype)
+            parts = [torch.ones(count, heads) for count in (*slots, 900)]
+            logits = Logits(*parts, 0.2, torch.ones(heads + 1, dtype=torch.int32), 0.5, 900)
+            by_src, by_dst = topology.matrix(jobs.SRC), topology.matrix(jobs.DST)
+            out, softmax = triton_kernels.attention_forward(by_dst, values, logits)
+            triton_kernels.attention_backward(
+                by_src, by_dst, values, logits, softmax, out, parts[1]
+            )
     for dtype in (torch.float64, torch.float16):
         relational(dtype, 256)
+    relational(torch.bfloat16, 256, stored=torch.float32)
     torch.set_float32_matmul_precision("high")
     relational(torch.float32, 256)
     return launches
@@ -70,7 +98,11 @@ def report(kernel, types, config, architecture):
     names = kernel.jitted.arg_names
     signature = dict(zip(names, [*types, *["constexpr"] * len(config.constants)], strict=True))
     constants = dict(zip(names[len(types) :], config.constants, strict=True))
-    aligned = {(at,): [["tt.divisibility", 16]] for at, kind in enumerate(types) if "*" in kind}
+    aligned = {
+        (at,): [["tt.divisibility", 16]]
+        for at, kind in enumerate(types)
+        if "*" in kind and not kernel.jitted.params[at].do_not_specialize_on_alignment
+    }
     compiled = triton.compile(
         ASTSource(kernel.jitted, signature, constants, aligned),
         GPUTarget("cuda", architecture, 32),

@@ -288,7 +288,9 @@ def check_case(backend, device, kind, seed, dtype, stored_dtypes):
         for size in (*map(len, case.slots), len(case.edges))
     ]
     factor_dtype = torch.promote_types(dtype, torch.float32)
-    *scales, edge_weight = (None if f is None else f.to(device, factor_dtype) for f in factors)
+    *scales, edge_weight = (
+        None if f is None else f.to(device, factor_dtype, copy=True) for f in factors
+    )
     operands = [operand.to(device, rng.choice(stored_dtypes)) for operand in case.operands]
     least = max([dtype, *stored_dtypes], key=lambda own: torch.finfo(own).eps)
 

@@ -25,11 +25,13 @@ def test_compiles_ahead_of_time(architecture):
         command, env={**os.environ, "TRITON_INTERPRET": "0"}, text=True
     )
     reports = [json.loads(line) for line in output.splitlines()]
-    assert len({report["kernel"] for report in reports}) == 7
+    assert len({report["kernel"] for report in reports}) == 15
     for report in reports:
+        if report["kernel"] == "sum_rows" and int(report["constants"]["WIDTH"]) in (64, 256):
+            assert report["wide_loads"], report
         assert report["shared"] <= 99 * 1024, report  # The least that any sm_80 or later card has.
         assert not report["atomics"], report
-        if report["kernel"] in ("_matmul", "_outer") and report["types"][0] != "*fp64":
+        if report["kernel"] in ("multiply", "outer") and report["types"][0] != "*fp64":
             assert report["tensor_cores"], report
             assert report["wide_loads"] or report["constants"]["IN"] == "500", report
             assert report["spilled"] == 0 or architecture == 80, report
@@ -52,7 +54,7 @@ def test_r5_launches_do_not_grow_with_the_relations(launches):
         launches.clear()
         x = torch.randn(60, 4, requires_grad=True)
         RGCNConv(4, 4, relations)(x, *typed_edges(60, 60, 800, relations)).sum().backward()
-        assert launches.count("_matmul") == 2
+        assert launches.count("multiply") == 2
         assert len(launches) <= 9
 
 

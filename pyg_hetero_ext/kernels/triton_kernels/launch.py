@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from torch import Tensor
 
 # These may be rows of a topology, whose alignment changes with the number of edges.
 _UNALIGNED = ("ptr", "col", "edge")
+_dtype, _misalignment = operator.attrgetter("dtype"), (15).__and__
 
 
 class Config(NamedTuple):
@@ -44,9 +46,9 @@ class Kernel:
     ) -> None:
         if programs == 0:
             return
-        addresses = [tensor.data_ptr() for tensor in tensors]
+        addresses = [*map(Tensor.data_ptr, tensors)]
         device = tensors[0].get_device()
-        key = (config, device, *[t.dtype for t in tensors], *[at & 15 for at in addresses])
+        key = (config, device, *map(_dtype, tensors), *map(_misalignment, addresses))
         binary = self.compiled.get(key)
         if binary is not None:
             stream = torch._C._cuda_getCurrentRawStream(device)

@@ -172,7 +172,7 @@ class Program:
                 POLICY.longest_sum,
                 self.has_values,
             )
-            self.tables.update(zip(("ptr", "col", "owners"), self.entries))
+            self.tables.update(zip(("ptr", "col", "owners"), self.entries[:3]))
         self._host_tables = {}
         self.launches = [
             *self._sparse_launches(collects),

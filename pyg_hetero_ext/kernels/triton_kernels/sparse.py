@@ -79,16 +79,19 @@ def sum_rows(
             scale = tl.load(value + entry, live & (has_value != 0), 1)
             weighted = live & (has_weight != 0)
             scale *= tl.load(weight + tl.load(edge + entry, weighted, 0), weighted, 1)
+            inside = live & (column < WIDTH)
             if MORE:
-                cells = tl.where(source < 0, more + ~source * WIDTH, x + source * WIDTH)
+                # Two masked loads stay wide, which one load from either table would not.
+                term = tl.load(more + ~source * WIDTH + column, inside & (source < 0), 0)
+                term += tl.load(x + source * WIDTH + column, inside & (source >= 0), 0)
             else:
-                cells = x + source * WIDTH
-            term = tl.load(cells + column, live & (column < WIDTH), 0)
+                term = tl.load(x + source * WIDTH + column, inside, 0)
             total += scale * term.to(ACC)
         done += ENTRIES
     tl.store(out + row.to(tl.int64) * WIDTH + column, total, is_row & (column < WIDTH))
-    piece = partials + job.to(tl.int64) * WIDTH
-    tl.store(piece + column, total, is_piece & is_hub & (column < WIDTH))
+    if tl.program_id(0) // strips * ROWS < num_pieces:
+        piece = partials + job.to(tl.int64) * WIDTH
+        tl.store(piece + column, total, is_piece & is_hub & (column < WIDTH))
 
 
 @Kernel
