@@ -1,0 +1,95 @@
+"""The host's work for one forward and backward pass, ours and PyG's: python -m benchmarks.host
+
+It needs Triton and the data sets, but no GPU. ``counting.py`` says what is counted. With
+``--details``, each of our rows also lists its operators, launches, waits and Python functions.
+"""
+
+import sys
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+from torch_geometric import nn as pyg
+
+from benchmarks import graphs
+from benchmarks.counting import Counts, count
+from pyg_hetero_ext import nn as ours
+from pyg_hetero_ext.experiments import models
+from pyg_hetero_ext.experiments.recipes import with_zero_features
+from pyg_hetero_ext.ops import segment_matmul
+
+
+def model_step(task, name, library, graph="known", details=None):
+    """A tutorial model. ``graph`` is "known", "new" or "Plan"."""
+    if name == "HAN":
+        model = models.HAN(task, library.HANConv(-1, 128, task.data.metadata(), 8, dropout=0.6))
+    else:
+        model = models.Converted(task, getattr(models, name)(task.num_classes), library.to_hetero)
+    x, edges = task.data.x_dict, {k: e.clone() for k, e in task.data.edge_index_dict.items()}
+    if graph == "Plan":
+        edges = {kind: ours.Plan(index) for kind, index in edges.items()}
+
+    def arguments():
+        given = {k: e.clone() for k, e in edges.items()} if graph == "new" else edges
+        return [SimpleNamespace(x_dict=x, edge_index_dict=given)]
+
+    return count(model, model.parameters, arguments, details=details)
+
+
+def rgcn_step(typed, library, graph="known", details=None):
+    edge_index, edge_type, nodes, relations = typed.to("cpu")
+    conv = (ours.RGCNConv if library is ours else pyg.FastRGCNConv)(64, 64, relations)
+    x = torch.randn(nodes, 64, requires_grad=True)
+    edges = [conv.plan(edge_index, edge_type)] if graph == "Plan" else [edge_index, edge_type]
+
+    def arguments():
+        return [x, *([tensor.clone() for tensor in edges] if graph == "new" else edges)]
+
+    return count(conv, lambda: [x, *conv.parameters()], arguments, details=details)
+
+
+def segment_step(sizes, details=None):
+    """``ptr`` stays on the CPU."""
+    x = torch.randn(sum(sizes), 64, requires_grad=True)
+    weight = torch.randn(len(sizes), 64, 64, requires_grad=True)
+    ptr = torch.tensor([0, *accumulate(sizes)])
+    return count(segment_matmul, lambda: (x, weight), lambda: (x, ptr, weight), [ptr], details)
+
+
+def _print_details(details):
+    functions = {
+        f"{Path(code.co_filename).stem}.{code.co_name}:{code.co_firstlineno}": calls
+        for code, calls in details.pop("functions").most_common()
+    }
+    for kind, found in {**details, "functions": functions}.items():
+        print(f"    {kind}:", ", ".join(f"{name} {calls}" for name, calls in found.items()))
+
+
+def main():
+    dblp, aifb = with_zero_features(graphs.dblp()), graphs.knowledge_graph("AIFB")
+    steps = {name: partial(model_step, dblp, name) for name in ("HAN", "GAT", "SAGE")}
+    steps["RGCNConv on AIFB"] = partial(rgcn_step, aifb)
+    rows = [
+        (
+            f"{name}, {graph}",
+            partial(step, ours, graph),
+            graph != "Plan" and partial(step, pyg, graph),
+        )
+        for name, step in steps.items()
+        for graph in ("known", "Plan", "new")
+    ]
+    rows.append(("segment_matmul", partial(segment_step, graphs.relation_sizes("AIFB")), None))
+    print("| step, graph | PyG: calls / python / nodes |", " | ".join(Counts._fields), "|")
+    print("|---|--:|" + "--:|" * len(Counts._fields))
+    for title, our_step, their_step in rows:
+        details = {}
+        theirs = " / ".join(map(str, their_step()[:3])) if their_step else ""
+        print(f"| {title} | {theirs} |", " | ".join(map(str, our_step(details))), "|", flush=True)
+        if "--details" in sys.argv:
+            _print_details(details)
+
+
+if __name__ == "__main__":
+    main()
