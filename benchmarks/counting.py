@@ -5,8 +5,8 @@ are meaningless, but the host takes every turn that it would take on a GPU. The 
 reads back, that of sorting a graph, is supplied by the torch kernels while the count is paused.
 
 - Calls: the ATen operators that reach the dispatcher below autograd, views included, plus launches.
-  An upload counts as three, since on a GPU it also pins and copies. ``detach`` is left out: autograd
-  issues one for each parameter and each saved output.
+  An upload counts as three, since on a GPU it also pins and copies. ``detach`` is left out:
+  autograd issues one for each parameter and each saved output.
 - Python: calls of Python functions, torch's and PyG's included; a launch is one.
 - Nodes: autograd nodes behind the output, other than those that store a parameter's gradient.
 - Waits: operations that need a device's result on the host, or block while they copy to it.

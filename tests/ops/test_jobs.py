@@ -136,24 +136,27 @@ class Case:
         if typed:
             rng.shuffle(self.edges)
         self.slots = [slots_of(self.edges, side) for side in (SRC, DST)]
-        self.jobs, self.operands, self.outputs, self.slot_tables = [], [], [], []
+        self.jobs, self.operands, self.outputs = [], [], []
         self.widths = [rng.choice([2, 4]) for _ in self.sizes]
-        self.x = [self.operand(*shape) for shape in zip(self.sizes, self.widths)]
+        # A source's rows may have several axes.
+        self.x = [
+            self.operand(size, *rng.choice([[width], [width], [2, width // 2]]))
+            for size, width in zip(self.sizes, self.widths)
+        ]
 
     def operand(self, *shape):
         self.operands.append(torch.randn(shape, dtype=torch.float64))
         return len(self.operands) - 1
 
     def slot_table(self, side, width, spare=0):
-        self.slot_tables.append(self.operand(len(self.slots[side]) + spare, width))
-        return self.slot_tables[-1]
+        return self.operand(len(self.slots[side]) + spare, width)
 
     def output(self, rows, width):
         self.outputs.append((rows, width))
         return len(self.outputs) - 1
 
     def job(self, reads, source, writes, target, weights=1, blocks=1, relation=-1, count=1):
-        inputs = 1 if reads == ONES else self.operands[source].size(1) // blocks
+        inputs = 1 if reads == ONES else self.operands[source].flatten(1).size(1) // blocks
         outputs = self.outputs[target][1] // blocks
         transposed = reads != ONES and weights > 0 and self.rng.random() < 0.3
         stored = (outputs, inputs) if transposed else (inputs, outputs)
@@ -221,6 +224,10 @@ class Case:
     def rows_only(self):
         self.node_outputs(share=1)
 
+    def row_blocks(self):
+        for x, size in zip(self.x, self.sizes):
+            self.job(ROWS, x, ROWS, self.output(size, 6), 1, 2)
+
     def incidence(self, job, relation, shape, factors):
         """[target rows, source rows] for one relation."""
         matrix, sides = torch.zeros(shape, dtype=torch.float64), {job.reads & 1, job.writes & 1}
@@ -245,7 +252,7 @@ class Case:
                 stored = (width, inputs) if job.transposed else (inputs, width)
                 weights = sum(operands[at].view(job.count, blocks, *stored) for at in job.weights)
             rows = self.outputs[job.target][0]
-            x = weights.new_ones(rows, 1) if job.reads == ONES else operands[job.source]
+            x = weights.new_ones(rows, 1) if job.reads == ONES else operands[job.source].flatten(1)
             for offset, weight in enumerate(weights.mT if job.transposed else weights):
                 term = x @ torch.block_diag(*weight)
                 if job.writes != ROWS:
@@ -265,6 +272,7 @@ KINDS = [
     Case.slot_sums,
     Case.plain_sums,
     Case.rows_only,
+    Case.row_blocks,
 ]
 
 
@@ -280,7 +288,7 @@ def check_case(backend, device, kind, seed, dtype, stored_dtypes):
     kind(case)
     rng, relations = case.rng, len(case.ends)
     topology = None
-    if kind is not Case.rows_only:
+    if kind not in (Case.rows_only, Case.row_blocks):
         topology = sort(backend, device, case.edges, relations, case.typed)
     layout = Layout(case.jobs, [width for _, width in case.outputs])
     factors = [
@@ -311,23 +319,15 @@ def check_case(backend, device, kind, seed, dtype, stored_dtypes):
         return
     grads = [torch.randn_like(out) if alive else None for out, alive in zip(outputs, live)]
     needs = tuple(rng.random() < 0.8 for _ in operands)
-    onto = {
-        at: torch.randn_like(operands[at], dtype=dtype)
-        for at in case.slot_tables
-        if needs[at] and rng.random() < 0.5
-    }
     loss = sum((out * g.double().cpu()).sum() for out, g in zip(expected, grads) if g is not None)
-    loss = loss + sum(
-        (leaves[at] * total.double().cpu().clone()).sum() for at, total in onto.items()
-    )
     loss.backward()
     found, to_edges = backend.linear_backward(
-        reached, topology, operands, grads, needs, *options, wants_edges, onto
+        reached, topology, operands, grads, needs, *options, wants_edges
     )
-    read = {at for job in reached.jobs for at in (job.source, *job.weights)} | set(onto)
+    read = {at for job in reached.jobs for at in (job.source, *job.weights)}
     for at, leaf in enumerate(leaves):
         assert_close(found[at], leaf.grad if needs[at] and at in read else None, least)
-        if found[at] is not None and backend.SUPPORTS_HALF and at not in onto:
+        if found[at] is not None and backend.SUPPORTS_HALF:
             assert found[at].dtype == operands[at].dtype
     assert_disjoint([*found, *grads, *operands])
     crossing = [job for job in reached.jobs if job.writes != ROWS and (job.reads ^ job.writes) & 1]

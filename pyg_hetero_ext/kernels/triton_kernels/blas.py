@@ -6,18 +6,26 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pyg_hetero_ext.kernels.dense import sum_dtype
 from pyg_hetero_ext.kernels.jobs import ONES, Job
+
+
+def _as(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    """Calls no operator for what is right already."""
+    tensor = tensor if tensor.shape == shape else tensor.view(shape)
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 def _weight(job: Job, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     """The sum of the job's weights as they are stored: a matrix, or a vector for a bias."""
     _, inputs, outputs = job.shape
-    shape = (outputs, inputs) if job.transposed else (inputs, outputs)
-    stored = shape if job.reads != ONES else (outputs,)
-    parts = [operands[at] for at in job.weights]
-    parts = [part if part.shape == stored else part.view(stored) for part in parts]
-    total = parts[0] if len(parts) == 1 else torch.stack(parts).sum(0)
-    return total if total.dtype is dtype else total.to(dtype)
+    matrix = (outputs, inputs) if job.transposed else (inputs, outputs)
+    shape = (outputs,) if job.reads == ONES else matrix
+    total, *rest = map(operands.__getitem__, job.weights)
+    if rest:
+        parts = [part if part.shape == shape else part.view(shape) for part in (total, *rest)]
+        total = torch.add(*parts) if len(parts) == 2 else torch.stack(parts).sum(0)
+    return _as(total, shape, dtype)
 
 
 def forward(
@@ -36,8 +44,9 @@ def forward(
     for job in jobs:
         if job.reads == ONES:
             continue
-        x, weight, target = operands[job.source], _weight(job, operands, dtype), job.target
-        x, weight = x if x.dtype is dtype else x.to(dtype), weight.t() if job.transposed else weight
+        target, weight = job.target, _weight(job, operands, dtype)
+        x = _as(operands[job.source], (rows[target], job.shape[1]), dtype)
+        weight = weight.t() if job.transposed else weight
         if outputs[target] is not None:
             outputs[target].addmm_(x, weight)
         elif target in biases:
@@ -61,26 +70,35 @@ def backward(
 ) -> None:
     """Adds to the gradients ``found``, and makes those that are ``None``."""
     for job in jobs:
-        grad, wanted = grads[job.target], [at for at in job.weights if needs[at]]
-        grad = grad if grad.dtype is dtype else grad.to(dtype)
+        grad, wanted = grads[job.target], [*filter(needs.__getitem__, job.weights)]
+        grad, shape = grad if grad.dtype is dtype else grad.to(dtype), (grad.shape[0], job.shape[1])
         if job.reads != ONES and needs[job.source]:
-            weight, total = _weight(job, operands, dtype), found[job.source]
+            x, weight, total = (
+                operands[job.source],
+                _weight(job, operands, dtype),
+                found[job.source],
+            )
             weight = weight if job.transposed else weight.t()
             if total is None:
-                found[job.source] = torch.mm(grad, weight).to(operands[job.source].dtype)
-            elif total.dtype is dtype:
+                found[job.source] = _as(torch.mm(grad, weight), x.shape, x.dtype)
+            elif (total.shape, total.dtype) == (shape, dtype):
                 total.addmm_(grad, weight)
             else:
-                total.add_(torch.mm(grad, weight))
+                total.add_(torch.mm(grad, weight).view(x.shape))
         if not wanted:
             continue
+        first = operands[wanted[0]]
         if job.reads == ONES:
-            outer = grad.sum(0, dtype=torch.promote_types(dtype, operands[wanted[0]].dtype))
+            outer = grad.sum(0, dtype=None if first.dtype is dtype else sum_dtype(dtype))
         else:
-            x = operands[job.source].to(dtype)
+            x = _as(operands[job.source], shape, dtype)
             outer = torch.mm(grad.t(), x) if job.transposed else torch.mm(x.t(), grad)
-        outer = outer.to(operands[wanted[0]].dtype)
-        copies = [outer] if len(wanted) == 1 else torch.stack([outer] * len(wanted)).unbind()
-        for at, copy in zip(wanted, copies):
-            like = operands[at]
-            found[at] = (copy if copy.shape == like.shape else copy.view(like.shape)).to(like.dtype)
+        outer = _as(outer, first.shape, first.dtype)
+        found[wanted[0]] = outer
+        if len(wanted) > 1:
+            rest = wanted[1:]
+            copies = (
+                [outer.clone()] if len(rest) == 1 else torch.stack([outer] * len(rest)).unbind()
+            )
+            for at, copy in zip(rest, copies):
+                found[at] = _as(copy, operands[at].shape, operands[at].dtype)

@@ -7,6 +7,7 @@ import functools
 import sys
 import weakref
 from collections.abc import Sequence
+from operator import attrgetter
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 # Without a topology to own them, only recent programs are kept, and those that a CUDA graph reads.
 _recent_plan = functools.lru_cache(64)(plan)
 _captured: set[Program] = set()
+_shape, _dtype = attrgetter("shape"), attrgetter("dtype")
 
 
 def _kit() -> ModuleType:
@@ -57,12 +59,10 @@ def _program(
     """``None`` for a call that the kernels do not take: one with sparse or empty matrices."""
     if Csr in map(type, operands) or not layout.jobs:
         return None
-    device = operands[
-        layout.jobs[0].weights[0] if layout.jobs[0].weights else layout.jobs[0].source
-    ].device
+    device = operands[0].device
     key = (
-        tuple([operand.shape for operand in operands]),
-        tuple([operand.dtype for operand in operands]),
+        tuple(map(_shape, operands)),
+        tuple(map(_dtype, operands)),
         rows,
         device,
         dtype,
@@ -102,9 +102,9 @@ def _run(
     buffers, dtype = program.tables.copy(), program.dtype
     like = buffers[""]
     for name, joined in program.inputs.items():
-        parts = [inputs[at] for at in joined.firsts]
-        if joined.shape:
-            parts = [part.view(joined.shape) for part in parts]
+        parts = [*map(inputs.__getitem__, joined.firsts)]
+        if joined.flattened:
+            parts = [part.view(-1) for part in parts]
         whole = parts[0] if len(parts) == 1 else torch.cat(parts)
         buffers[name] = whole if joined.dtype in (None, whole.dtype) else whole.to(dtype)
     if program.scratch:
@@ -123,11 +123,11 @@ def _run(
         buffers["values"] = values
     for name, joined in program.results.items():
         count = len(joined.firsts)
-        if joined.shape is None:
-            whole = like.new_empty((joined.num_rows, joined.width), dtype=joined.dtype)
+        if not joined.stacked:
+            whole = like.new_empty((joined.num_rows, *joined.row_shape), dtype=joined.dtype)
             split = [whole] if count == 1 else whole.unsafe_split_with_sizes(joined.sizes)
         else:
-            shape = joined.shape if count == 1 else (count, *joined.shape)
+            shape = joined.row_shape if count == 1 else (count, *joined.row_shape)
             whole = like.new_empty(shape, dtype=joined.dtype)
             split = [whole] if count == 1 else whole.unbind()
         buffers[name] = whole
@@ -168,7 +168,6 @@ def linear_backward(
     scales: Scales,
     edge_weight: Tensor | None,
     wants_edges: bool = False,
-    onto: dict[int, Tensor] | None = None,
 ) -> tuple[list[Tensor | None], Tensor | None]:
     rows = tuple([0 if grad is None else grad.size(0) for grad in grads])
     wants_edges = wants_edges and edge_weight is not None
@@ -181,7 +180,7 @@ def linear_backward(
         program = _program(layout, topology, operands, rows, *options)
     if program is None:
         given = (layout, topology, operands, grads, needs, dtype, scales, edge_weight)
-        return one_by_one.linear_backward(_kit(), *given, wants_edges, onto)
+        return one_by_one.linear_backward(_kit(), *given, wants_edges)
     found: list[Any] = [None] * len(operands)
     buffers = _run(program, [*operands, *grads], found, scales, edge_weight)
     to_edges = None
@@ -193,8 +192,6 @@ def linear_backward(
         found[at] = found[at].view(operands[at].shape).to(operands[at].dtype)
     if program.alone:
         blas.backward(program.alone, operands, grads, needs, found, dtype)
-    for at, total in onto.items() if onto else ():
-        found[at] = total if found[at] is None else total.add_(found[at])
     return found, to_edges
 
 
@@ -221,7 +218,8 @@ def _edge_grads(
             num_terms = terms.numel() // spread.width
             col = torch.where(col < 0, num_terms + ~col, col)
             terms = torch.cat([terms[: num_terms * spread.width], buffers[spread.more].view(-1)])
-        sources = torch.cat([operands[at] for at in program.results[name].firsts]).to(dtype)
+        sources = torch.cat([operands[at] for at in program.results[name].firsts])
+        sources = sources.flatten(1).to(dtype)
         dots = entry_dots(row, col, sources, terms).mul_(values[some])
         grad[entries.factors[3 * some.start + 2 : 3 * some.stop : 3]] = dots.to(grad.dtype)
     return grad[:-1]

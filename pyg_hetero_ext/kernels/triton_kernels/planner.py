@@ -122,18 +122,21 @@ class _Planner:
             written = {job.target for job in layout.jobs}
             for target, width in enumerate(layout.widths):
                 if target not in written:
-                    self._place_results([target], width, call.dtype)
+                    self._place_results([target], (width,), call.dtype)
         for name in list(program.spreads):
             self._add_matmuls(name)
         for sums in self.collects.values():
             program.scratch[sums.out] = sums.num_rows * sums.width
+        row_shapes = [*[shape[1:] for shape in call.shapes], *[None] * len(call.rows)]
+        for joined in program.inputs.values():
+            joined.flattened = len({*map(row_shapes.__getitem__, joined.firsts)}) > 1
         program.finish(list(self.collects.values()), self.index, call.device)
 
     def _add_forward(self, jobs: list[Job]) -> None:
         call, (blocks, inputs, outputs) = self.call, jobs[0].shape
         spans = find_spans(jobs, self.topology, call.rows, call.has_scale, False)
         targets, kept = [job.target for job in jobs], spans.size > 0
-        name, firsts = self._place_results(targets, blocks * outputs, call.dtype)
+        name, firsts = self._place_results(targets, (blocks * outputs,), call.dtype)
         result = (spans.writes, np.array(targets)[spans.job], firsts[spans.job])
         if jobs[0].reads == ONES:
             spread = self.program.spreads[name]
@@ -177,10 +180,11 @@ class _Planner:
             left = self._read(spans, copies > 0, *source, spans.reads, spans.scaled & False)
             out = self._stack_results(wanted, math.prod(jobs[0].shape))
             self._add_outer(jobs[0], spans, copies, left, reading, out)
-        # A result has one dtype, which is that of its operands.
-        for dtype in dict.fromkeys([call.dtypes[at] for at in sources if at >= 0]):
-            some = [at if at >= 0 and call.dtypes[at] is dtype else -1 for at in sources]
-            name, firsts = self._place_results(some, blocks * inputs, dtype)
+        # A result has one dtype and one shape of rows, which are those of its operands.
+        forms = [(call.shapes[at][1:], call.dtypes[at]) if at >= 0 else None for at in sources]
+        for form in filter(None, dict.fromkeys(forms)):
+            some = [at if own == form else -1 for at, own in zip(sources, forms)]
+            name, firsts = self._place_results(some, *form)
             tables = np.array(some)[spans.job]
             kept, result = (
                 (tables >= 0) & (spans.size > 0),
@@ -202,11 +206,12 @@ class _Planner:
         return name, inputs[name].place(positions, self.rows)[spans.job]
 
     def _place_results(
-        self, positions: list[int], width: int, dtype: torch.dtype
+        self, positions: list[int], row_shape: tuple[int, ...], dtype: torch.dtype
     ) -> tuple[str, np.ndarray]:
-        name, program = f"result {width} {dtype}", self.program
+        name, width = f"result {tuple(row_shape)} {dtype}", math.prod(row_shape)
+        program = self.program
         if name not in program.results:
-            program.results[name], self.products[name] = Joined(width, dtype), []
+            program.results[name], self.products[name] = Joined(width, dtype, row_shape), []
             program.spreads[name] = Sums("", name, width)
         firsts = program.results[name].place(
             positions, self.rows if self.backward else self.call.rows
@@ -220,7 +225,7 @@ class _Planner:
         positions = [at for weights in wanted for at in weights]
         shape, name = call.shapes[positions[0]], f"weight grads {positions[0]}"
         dtype = reduce(torch.promote_types, {call.dtypes[at] for at in positions})
-        program.results[name] = Joined(size, dtype, shape, dict.fromkeys(positions, 0))
+        program.results[name] = Joined(size, dtype, shape, True, firsts=dict.fromkeys(positions, 0))
         program.irregular += [
             at for at in positions if call.shapes[at] != shape or call.dtypes[at] is not dtype
         ]
@@ -311,9 +316,8 @@ class _Planner:
 
     def _join_weights(self, jobs: list[Job], dtype: torch.dtype | None) -> str:
         positions = [at for job in jobs for at in job.weights]
-        shapes = {self.call.shapes[at] for at in positions}
-        name, shape = f"weights {positions[0]}", (-1,) if len(shapes) > 1 else None
-        self.program.inputs[name] = Joined(0, dtype, shape, dict.fromkeys(positions, 0))
+        name = f"weights {positions[0]}"
+        self.program.inputs[name] = Joined(0, dtype, firsts=dict.fromkeys(positions, 0))
         return name
 
     def _weights(self, jobs: list[Job]) -> str:

@@ -30,14 +30,18 @@ class Launch(NamedTuple):
 
 @dataclass
 class Joined:
-    """Tensors of one width, end to end: inputs to join, or results to split.
+    """Tensors end to end: inputs to join, or results to split.
 
-    ``firsts`` has each one's first row by its position. Weights are stacked, and have a ``shape``.
+    ``firsts`` has each one's first row by its position. An input without a ``dtype`` keeps its own,
+    and one that is ``flattened`` has parts of several shapes. A result's rows have ``row_shape``;
+    if it is ``stacked``, each row is one weight's gradient.
     """
 
     width: int
     dtype: torch.dtype | None
-    shape: tuple[int, ...] | None = None
+    row_shape: tuple[int, ...] = ()
+    stacked: bool = False
+    flattened: bool = False
     firsts: dict[int, int] = field(default_factory=dict)
     sizes: list[int] = field(default_factory=list)
     num_rows: int = 0
