@@ -89,7 +89,8 @@ def _without_a_gpu(tally):
 
     def launch(kernel, programs, *_):
         if programs:
-            tally.launches[kernel.jitted.__name__] += 1
+            name = kernel.jitted.__name__
+            tally.launches[name] = tally.launches.get(name, 0) + 1  # += would call Python.
 
     def sort_edges(*args, stubbed=triton_kernels.sort_edges, **kwargs):
         stubbed(*args, **kwargs)

@@ -112,7 +112,7 @@ class _Planner:
         self.stride = 0 if self.index is None else self.index.size(-1)
         # The rows of every input: of the operands, and then of the outputs' gradients.
         self.rows = [*[shape[0] if shape else 0 for shape in call.shapes], *call.rows]
-        self.collects: dict[str, Sums] = {}
+        self.collects: dict[int, Sums] = {}
         self.products: dict[str, list[_Product]] = {}
         program.has_values = any(call.has_scale) or call.has_edge_weight
         groups, program.alone = _group(layout, call)
@@ -238,10 +238,15 @@ class _Planner:
         self.program.scratch[spread.x] = size + rows * spread.width
         return size // spread.width
 
-    def _collect(self, name: str) -> Sums:
-        if name not in self.collects:
-            self.collects[name] = Sums(name, f"summed {name}", self.program.inputs[name].width)
-        return self.collects[name]
+    def _collect(self, name: str) -> tuple[Sums, int]:
+        """The sums of this input's width, and the flip that makes a column point to it."""
+        width = self.program.inputs[name].width
+        if width not in self.collects:
+            self.collects[width] = Sums(name, f"summed {width}", width)
+        sums = self.collects[width]
+        if name != sums.x:
+            sums.more = name
+        return sums, -(name != sums.x)
 
     def _read(
         self,
@@ -256,9 +261,9 @@ class _Planner:
         lies, sizes = IN_TABLE + at_nodes * (spans.side - IN_TABLE), spans.size * summed
         if not sizes.nonzero()[0].size:
             return _Reading(name, name, lies, firsts, bool(at_nodes.nonzero()[0].size))
-        sums, stops = self._collect(name), sizes.cumsum()
+        (sums, flip), stops = self._collect(name), sizes.cumsum()
         shift = sums.num_rows + stops - sizes - spans.first
-        sums.add(spans, summed, (SLOT, shift), (way, firsts), scaled)
+        sums.add(spans, summed, (SLOT, shift), (way, firsts), scaled, flip)
         sums.num_rows += int(stops[-1])
         lies[summed] = IN_SUMMED
         return _Reading(name, sums.out, lies, firsts + summed * (shift - firsts), True)
@@ -342,9 +347,9 @@ class _Planner:
     def _add_bias_grads(
         self, spans: Spans, copies: np.ndarray, name: str, firsts: np.ndarray, out: str
     ) -> None:
-        sums, kept = self._collect(name), copies > 0
+        (sums, flip), kept = self._collect(name), copies > 0
         rows = sums.num_rows + kept.cumsum() - 1
-        sums.add(spans, kept, (FIXED, rows), (SLOT, firsts), spans.scaled)
+        sums.add(spans, kept, (FIXED, rows), (SLOT, firsts), spans.scaled, flip)
         sums.num_rows = int(rows[-1]) + 1
         rows = rows.repeat(copies)
         self._sum_ranges(sums.out, out, table(rows, rows + 1, np.arange(len(rows))), sums.width)
