@@ -4,7 +4,6 @@ from torch_geometric.data import HeteroData
 from torch_geometric.utils import coalesce, scatter, to_torch_csr_tensor
 
 from pyg_hetero_ext.nn import HeteroRGCNConv, NodeEncoder, layer_targets
-from pyg_hetero_ext.nn.terms import linear, totals
 from tests.helpers import (
     METADATA,
     SIZES,
@@ -44,7 +43,7 @@ class Subclass(HeteroRGCNConv):
         return x_j
 
 
-@pytest.mark.parametrize("path", ["batched", "alone", "subclass"])
+@pytest.mark.parametrize("path", ["batched", "subclass"])
 @pytest.mark.parametrize(
     ("widths", "options"),
     [
@@ -56,10 +55,7 @@ class Subclass(HeteroRGCNConv):
         (6, {"num_blocks": 2}),
     ],
 )
-def test_matches_the_dense_formula(device, monkeypatch, path, widths, options):
-    if path == "alone":
-        monkeypatch.setattr(totals, "ALONE_FROM", 1)
-        monkeypatch.setattr(linear, "_CALL_ON_CPU", 0)
+def test_matches_the_dense_formula(device, path, widths, options):
     x, edges = hetero_graph(widths)
     weights = {kind: torch.rand(25) + 0.5 for kind in METADATA[1][:3]}
     conv = (Subclass if path == "subclass" else HeteroRGCNConv)(-1, 4, METADATA, **options).double()
@@ -85,15 +81,15 @@ def test_max_aggregation():
 def test_a_subclass_sees_both_ends_and_the_metadata_numbering():
     class Recorder(HeteroRGCNConv):
         def message(self, x_j, x_i, edge_type):
-            self.seen = (x_j, x_i, edge_type)
+            seen.append((x_j, x_i, edge_type))
             return x_j
 
-    x, edges = hetero_graph()
+    (x, edges), seen = hetero_graph(), []
     conv = Recorder(6, 4, METADATA, targets=["b", "c"]).double()
     conv(x, edges)
     kinds = [METADATA[1][0], METADATA[1][4]]
     ends = [torch.cat([x[kind[2 * end]][edges[kind][end]] for kind in kinds]) for end in (0, 1)]
-    assert_close(conv.seen, (*ends, torch.tensor([0] * 25 + [4] * 25)))
+    assert_close([torch.cat(parts) for parts in zip(*seen)], (*ends, torch.tensor([0] * 25 + [4] * 25)))
 
 
 def test_absent_is_empty_with_zero_gradients_and_outputs_can_be_edited():

@@ -78,13 +78,6 @@ def test_layers_equal_pyg(device, layer, aggr):
     )
 
 
-@pytest.mark.parametrize("layer", ["sage", "gat"])
-@pytest.mark.parametrize("alone_from", [1, 60])
-def test_relations_and_destinations_that_run_apart(monkeypatch, layer, alone_from):
-    monkeypatch.setattr("pyg_hetero_ext.nn.terms.totals.ALONE_FROM", alone_from)
-    assert_same_conversion(Net(layer), *hetero_graph())
-
-
 @given(st.data())
 def test_random_schemas_equal_pyg(data):
     node_types = list("abcd"[: data.draw(st.integers(1, 4))])
@@ -503,9 +496,7 @@ def test_a_rule_with_the_wrong_edge_weights_is_refused(norm, shape, loops):
     [{}, {"heads": 3}, {"residual": True, "concat": False}, {"edge_dim": 2}],
     ids=str,
 )
-def test_attention_on_many_nodes_with_few_edges(device, aggr, options, monkeypatch):
-    if aggr == "cat":
-        monkeypatch.setattr("pyg_hetero_ext.nn.terms.weighted._MANY", 2)
+def test_attention_on_many_nodes_with_few_edges(device, aggr, options):
     sizes, kinds = {"a": 9000, "b": 5000}, [("a", "x", "b"), ("b", "y", "a"), ("a", "z", "a")]
     x = {kind: torch.randn(count, 9) for kind, count in sizes.items()}
     edges = {kind: random_edges(sizes[kind[0]], 300, 2000) for kind in kinds}

@@ -7,9 +7,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from pyg_hetero_ext import kernels
-from pyg_hetero_ext.kernels import dense, lookup, numba_kernels
-from pyg_hetero_ext.kernels.torch_kernels import matmul
+from pyg_hetero_ext import policy
+from pyg_hetero_ext.kernels import lookup
 from pyg_hetero_ext.nn import RGCNConv
 from tests.helpers import (
     assert_close,
@@ -108,7 +107,7 @@ def test_sparse_features(kernel_device, layout, options):
     )
 
 
-@pytest.mark.parametrize("density", [0, 0.002, 1])
+@pytest.mark.parametrize("density", [0, 0.002, 0.07, 1])
 def test_dense_bags_of_words(dtype, density):
     x = torch.randn(301, 1801) * (torch.rand(301, 1801) < density)
     x[-1, -1] = -1
@@ -123,8 +122,7 @@ def test_empty_and_tiny_graphs(kernel_device, size):
 
 
 def test_hubs_and_long_relations(kernel_device, monkeypatch):
-    if kernels.backend(kernel_device).NAME == "triton":  # Short pieces need three launches.
-        monkeypatch.setattr("pyg_hetero_ext.kernels.triton_kernels.sparse._LONGEST_SUM", 8)
+    monkeypatch.setattr(policy.TRITON, "longest_sum", 8)  # Short pieces need several launches.
     edge_index, edge_type = typed_edges(400, 400, 3000, 4)
     edge_index[0, :900], edge_index[1, -900:] = 3, 5
     edge_type[:700], edge_type[-700:] = 0, 1
@@ -133,19 +131,17 @@ def test_hubs_and_long_relations(kernel_device, monkeypatch):
 
 
 @pytest.mark.parametrize("options", [{}, {"num_blocks": 2}])
-def test_wide_weights_go_to_blas_in_chunks(monkeypatch, options):
-    monkeypatch.setattr(numba_kernels.matmul, "LARGEST_BLOCK", 1)
-    monkeypatch.setattr(matmul, "_CHUNK_ELEMENTS", 1)
-    monkeypatch.setattr(matmul, "_CHUNK_ROWS", 4)
-    monkeypatch.setattr(dense, "_HUGE_PAGES_FROM", 1)
+def test_wide_weights_go_to_blas(monkeypatch, options):
+    monkeypatch.setattr(policy.NUMBA, "largest_weight", 1)
+    monkeypatch.setattr(policy.NUMBA, "huge_pages_from", 1)
     conv = RGCNConv(6, 4, 5, **options)
     check(conv, "mean", torch.randn(17, 6), typed_edges(), True, torch.float64, "cpu")
 
 
 @pytest.mark.parametrize("largest_block", [1, 35])
 def test_large_float32_products(monkeypatch, largest_block):
-    monkeypatch.setattr(dense, "_OWN_PRODUCT_FROM", 1)
-    monkeypatch.setattr(numba_kernels.matmul, "LARGEST_BLOCK", largest_block)
+    monkeypatch.setattr(policy.NUMBA, "onednn_from", 1)
+    monkeypatch.setattr(policy.NUMBA, "largest_weight", largest_block)
     check(RGCNConv(7, 5, 5), "mean", torch.randn(17, 7), typed_edges(), True, torch.float32, "cpu")
 
 

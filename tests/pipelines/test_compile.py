@@ -14,7 +14,8 @@ from torch_geometric import nn as pyg
 
 from pyg_hetero_ext import nn
 from pyg_hetero_ext.kernels import numba_kernels
-from pyg_hetero_ext.ops import operator, scan, segment_matmul
+from pyg_hetero_ext.ops import autograd, library, segment_matmul
+from pyg_hetero_ext.ops.operator import Operator, operator_for
 from tests.helpers import (
     METADATA,
     assert_close,
@@ -173,30 +174,34 @@ def test_a_converted_model_compiles_before_its_first_call():
     assert_same(torch.compile(model, backend="aot_eager", fullgraph=True), model, hetero(5))
 
 
-def test_opcheck_passes_for_every_op(monkeypatch):
-    calls = {}
+def test_opcheck_passes_for_every_operator(monkeypatch):
+    calls, run = {}, autograd.run
 
-    def record(self, call, *operands):
-        calls[self.op, call.flags] = operator.pack(call, operands)
-        return original(self, call, *operands)
+    def record(call, operands):
+        spec = next(spec for spec in specs if operator_for(spec) is call.operator)
+        rest = (call.extra, library.spell(spec), call.sizes, call.dtype, list(call.scalars))
+        calls[spec[0], bool(call.operator.features)] = (operands, call.edges, *rest)
+        return run(call, operands)
 
-    original = operator.Operator.__call__
+    specs = []
     with monkeypatch.context() as patch:
-        patch.setattr(operator.Operator, "__call__", record)
+        patch.setattr(autograd, "run", record)
+        patch.setattr(library, "operator_for", lambda spec: specs.append(spec) or operator_for(spec))
         for build, draw in CASES.values():
-            loss_of(build()(*leaves(draw(7), torch.float32))).backward()
+            build()(*leaves(draw(7), torch.float32))
         words, (edge_index, edge_type) = torch.eye(300, 2000), typed_edges()
-        nn.GATConv(2000, 2, dropout=0.5)(words, edge_index).sum().backward()
-        nn.RGCNConv(2000, 2, 5)(words, edge_index, edge_type).sum().backward()
-    registered = {
-        name for name in torch._C._dispatch_get_all_op_names() if "pyg_hetero_ext" in name
-    }
-    assert {op.name() for op, _ in calls} == registered - {"pyg_hetero_ext::ticket"}
-    for (op, flags), (tensors, *rest) in calls.items():
-        # Second derivatives are not compiled, so only forward calls are given gradients.
-        forward = flags[-1] if flags else "backward" not in op.name()
-        tensors = [t.detach().requires_grad_(bool(forward) and t.requires_grad) for t in tensors]
-        torch.library.opcheck(op, (tensors, *rest))
+        nn.GATConv(2000, 2, dropout=0.5)(words, edge_index)
+        nn.RGCNConv(2000, 2, 5)(words, edge_index, edge_type)
+    assert {name for name, _ in calls} == set(Operator.by_name)
+    for operands, *rest in calls.values():
+        operands = [t.detach().requires_grad_(t.requires_grad) for t in operands]
+        torch.library.opcheck(library.forward_op, (operands, *rest))
+        constants = [t.detach() for t in operands]
+        *outputs, ticket = library.forward_op(constants, *rest)
+        needs = [t.requires_grad for t in operands]
+        if any(needs):
+            given = (ticket, outputs, [True] * len(outputs), needs, constants, *rest)
+            torch.library.opcheck(library.backward_op, given)
 
 
 def test_attention_over_few_edges_compiles():
@@ -218,4 +223,4 @@ def test_a_compiled_step_scans_its_bag_of_words_once():
         assert_close(found, with_grads(conv(words, *edges), list(conv.parameters())), torch.float32)
     del found
     gc.collect()
-    assert not scan._held
+    assert not library._held

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import operator
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -9,6 +10,10 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+
+# These may be rows of a topology, whose alignment changes with the number of edges.
+_UNALIGNED = ("ptr", "col", "edge")
+_dtype, _misalignment = operator.attrgetter("dtype"), (15).__and__
 
 
 class Config(NamedTuple):
@@ -30,7 +35,9 @@ class Kernel:
     def __init__(self, function: Callable[..., None]) -> None:
         kinds = {n: p.annotation for n, p in inspect.signature(function).parameters.items()}
         self.jitted = triton.jit(
-            function, do_not_specialize=[name for name, kind in kinds.items() if kind is tl.int32]
+            function,
+            do_not_specialize=[name for name, kind in kinds.items() if kind is tl.int32],
+            do_not_specialize_on_alignment=[name for name in kinds if name in _UNALIGNED],
         )
         self.compiled: dict[tuple[Any, ...], Any] = {}
 
@@ -39,9 +46,9 @@ class Kernel:
     ) -> None:
         if programs == 0:
             return
-        addresses = [tensor.data_ptr() for tensor in tensors]
+        addresses = [*map(Tensor.data_ptr, tensors)]
         device = tensors[0].get_device()
-        key = (config, device, *[t.dtype for t in tensors], *[at & 15 for at in addresses])
+        key = (config, device, *map(_dtype, tensors), *map(_misalignment, addresses))
         binary = self.compiled.get(key)
         if binary is not None:
             stream = torch._C._cuda_getCurrentRawStream(device)
@@ -57,6 +64,21 @@ class Kernel:
             num_stages=config.num_stages,
             enable_fp_fusion=config.fuse_multiply_add,
         )
+
+
+@triton.jit
+def count_below(
+    table: tl.tensor, low: tl.tensor, high: tl.tensor, bound: tl.tensor, STRIDE: tl.constexpr
+) -> tl.tensor:
+    """The first place from ``low`` to ``high`` where the sorted table reaches ``bound``."""
+    widest = tl.max(high - low)
+    while widest > 0:
+        middle = low + (high - low) // 2
+        searching = low < high
+        below = searching & (tl.load(table + middle.to(tl.int64) * STRIDE, searching, 0) < bound)
+        low, high = tl.where(below, middle + 1, low), tl.where(below, high, middle)
+        widest //= 2
+    return low
 
 
 @functools.cache
