@@ -39,7 +39,7 @@ class FastRGCNConv(RGCNConv):
         return products.index_select(0, order.argsort())
 
     def aggregate(  # type: ignore[override]
-        self, inputs: Tensor, edge_type: Tensor, index: Tensor, dim_size: int | None = None
+        self, inputs: Tensor, edge_type: Tensor, index: Tensor, dim_size: Any = None
     ) -> Tensor:
         """Sums the messages; for a mean, each over its destination's degree under its relation."""
         if type(self.aggr_module) is MeanAggregation:

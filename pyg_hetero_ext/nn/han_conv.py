@@ -26,9 +26,9 @@ from pyg_hetero_ext.nn.base import FusedConv, Routing
 from pyg_hetero_ext.nn.hooks import has_hooks
 from pyg_hetero_ext.nn.keys import TypeDict, type_keys
 from pyg_hetero_ext.nn.lazy import new_parameter
-from pyg_hetero_ext.nn.linear import apply_each, apply_linear, is_plain_linear
+from pyg_hetero_ext.nn.linear import apply_each, is_plain_linear
 from pyg_hetero_ext.nn.masks import EdgeMasks
-from pyg_hetero_ext.nn.semantic_attention import check_batch, check_beta, mix, semantic_weights
+from pyg_hetero_ext.nn.semantic_attention import check_batch, check_beta, linear_keys, mix, semantic_weights
 from pyg_hetero_ext.tracing import constant
 
 _FUSED_ACTIVATIONS = {torch.nn.ReLU: "relu", torch.nn.ELU: "elu", torch.nn.Identity: "none"}
@@ -296,11 +296,13 @@ class HANConv(FusedConv):
                     beta = semantic_weights(xs, self._key, self.q, graphs)
                 else:
                     beta = _given_weights(given, incoming, graphs, h)
-                out_dict[kind], betas[kind] = mix(xs, beta, graphs), beta
+                out_dict[kind], betas[kind] = mix(xs, beta, graphs), beta.to(h.dtype)
         return out_dict, betas
 
     def _key(self, z: Tensor) -> Tensor:
-        return apply_linear(self.k_lin, "the output of act", z)
+        if is_plain_linear(self.k_lin):
+            return linear_keys(z, self.k_lin.weight, self.k_lin.bias)
+        return self.k_lin(z).clone()
 
     @staticmethod
     def _graphs_of(

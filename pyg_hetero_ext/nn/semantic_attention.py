@@ -15,6 +15,7 @@ from pyg_hetero_ext.checks import (
     check_shape,
     check_tensor,
 )
+from pyg_hetero_ext.engine.batches import project
 from pyg_hetero_ext.kernels.dense import order_free_dtype, sum_dtype, tanh_
 from pyg_hetero_ext.nn.lazy import LazyModule, is_lazy, materialise, new_parameter
 
@@ -25,18 +26,26 @@ def semantic_weights(
     """[relations], or [graphs, relations] with ``batch``, from each relation's [nodes, width].
 
     The relations' mean keys differ little, and their gradients cancel. So the means come first,
-    and the few numbers after them are kept wide.
+    and the few numbers after them are kept wide. ``key`` must return a tensor of its own.
     """
     wide, means = order_free_dtype(q.device), []
     for x in xs:
         # A lone relation's weight is one. No rows are scored, which gives zero gradients.
         keys = key(x[:0] if batch is None and len(xs) == 1 else x)
-        keys = tanh_(keys.to(sum_dtype(keys.dtype), copy=True))
+        keys = tanh_(keys.to(sum_dtype(keys.dtype)))
         if batch is None:
             means.append(keys.sum(0).to(wide) / max(x.size(0), 1))
         else:
             means.append(scatter(keys.to(wide), batch.long(), reduce="mean"))
-    return (torch.stack(means, -2) * q.to(wide)).sum(-1).softmax(-1).to(xs[0].dtype)
+    return (torch.stack(means, -2) * q.to(wide)).sum(-1).softmax(-1).to(keys.dtype)
+
+
+def linear_keys(z: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """``z @ weight.T + bias`` in at least float32, since half precision loses their differences."""
+    dtype = sum_dtype(weight.dtype)
+    with torch.autocast(z.device.type, enabled=False):
+        bias = None if bias is None else bias.to(dtype)
+        return project("xs", z.to(dtype), weight.to(dtype), bias, True)
 
 
 def order_free(terms: Tensor) -> Tensor:
@@ -48,11 +57,11 @@ def mix(xs: list[Tensor], beta: Tensor, batch: Tensor | None) -> Tensor:
     """The sum of ``xs``, weighted by ``beta``."""
     if batch is not None and beta.dim() == 2:
         beta = F.embedding(batch.long(), order_free(beta))
-    shares = beta.to(xs[0].dtype).unsqueeze(-1).unbind(-2)
-    total = xs[0] * shares[0]
+    shares = beta.to(sum_dtype(xs[0].dtype)).unsqueeze(-1).unbind(-2)
+    total = xs[0].to(shares[0].dtype) * shares[0]
     for x, share in zip(xs[1:], shares[1:], strict=True):
         total.addcmul_(x, share)
-    return total
+    return total.to(xs[0].dtype)
 
 
 def check_batch(name: object, batch: Tensor, x: Tensor) -> None:
@@ -123,11 +132,11 @@ class SemanticAttention(LazyModule):
             check_batch("batch", batch, xs[0])
         if beta is None:
             beta = semantic_weights(
-                xs, lambda z: F.linear(z, self.weight, self.bias), self.q, batch
+                xs, lambda z: linear_keys(z, self.weight, self.bias), self.q, batch
             )
         else:
             check_beta("beta", beta, len(xs), batch, xs[0])
-        return mix(xs, beta, batch), beta
+        return mix(xs, beta, batch), beta.to(xs[0].dtype)
 
     def _materialise(self, width: int) -> None:
         hidden = self.hidden_channels or width

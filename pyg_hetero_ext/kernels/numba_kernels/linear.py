@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from pyg_hetero_ext.graph.topology import Topology
 
 # A share sums about this many rows into one gradient before the shares are summed.
-_SHARE_ROWS, _MOST_SHARES = 2**14, 256
+_SHARE_ROWS, _MOST_SHARES = 2**12, 256
 _BLANK = {dtype: torch.empty(0, dtype=dtype, device="cpu") for dtype in (torch.float, torch.double)}
 _address = Tensor.data_ptr
 
