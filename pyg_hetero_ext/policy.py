@@ -25,6 +25,8 @@ class Policy:
     task_work: int = 2**14
     # From this many multiplications on, oneDNN repays its longer way; MKL is slow on AMD.
     onednn_from: int = 2**22
+    # Results of fewer elements than this, together, are parts of one buffer.
+    own_buffer_from: int = 2**16
     # From this many bytes on, a CPU buffer asks for huge pages, which are cheaper to touch.
     huge_pages_from: int = 2**23
     # From this many elements on, a root or a bias runs alone: copying it costs more than a call.

@@ -113,6 +113,7 @@ REGIMES = {
         "compare_apart_from": 1,
         "own_linear_from": 1,
         "task_work": 16,
+        "own_buffer_from": 1,
         "huge_pages_from": 1,
     },
     "blas": {"largest_weight": 1, "onednn_from": 1, "max_density": 0},

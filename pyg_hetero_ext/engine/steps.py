@@ -6,12 +6,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_hetero_ext.checks import check_float, check_shape, label
+from pyg_hetero_ext.checks import check_float, check_shape, label, product_dtype
 from pyg_hetero_ext.engine.edges import Edges, edge_argument
 from pyg_hetero_ext.engine.tape import Tape, count_rows, draw_keys
 from pyg_hetero_ext.engine.terms import AttentionTerm, LinearTerm
 from pyg_hetero_ext.graph.features import densify
 from pyg_hetero_ext.graph.formats import read_adjacency
+from pyg_hetero_ext.kernels.dense import sum_dtype
 from pyg_hetero_ext.kernels.jobs import DST_NODES, ONES, ROWS, SRC_NODES
 from pyg_hetero_ext.tracing import constant
 
@@ -41,8 +42,9 @@ class Step:
     _roots: dict[tuple[int, int, Shape, bool], list[int]]
     _biases: dict[int, list[int]]
 
-    def __init__(self, edges: Edges) -> None:
-        self.edges = edges
+    def __init__(self, edges: Edges, like: Tensor) -> None:
+        """The outputs get the dtype that products with ``like`` have."""
+        self.edges, self.dtype, self.device = edges, product_dtype(like), like.device
         self.operands, self.features, self.outputs, self._inputs = [], [], [], []
         self.members, self._targets, self._roots, self._biases = {}, {}, {}, {}
 
@@ -110,13 +112,13 @@ class Step:
             for target, biases in self._biases.items()
         ]
 
-    def _run(self, tape: Tape, spec: Any, like: Tensor, **options: Any) -> dict[Any, Tensor]:
+    def _run(self, tape: Tape, spec: Any, **options: Any) -> dict[Any, Tensor]:
         """The outputs, by their groups and members."""
         for operand in self.operands:
-            if operand.device != like.device:
-                raise ValueError(f"A term has tensors on {like.device} and on {operand.device}")
+            if operand.device != self.device:
+                raise ValueError(f"A term has tensors on {self.device} and on {operand.device}")
         edges = self.edges
-        given = (spec, self.operands, edges.tensors, edges.sized, like)
+        given = (spec, self.operands, edges.tensors, edges.sized, self.dtype)
         outputs = tape.run(*given, sorted_side=edges.sorted_side, **options)
         keys = [(group, tuple(members)) for (group, _), members in self.members.items()]
         return dict(zip(keys, outputs))
@@ -127,9 +129,8 @@ class LinearStep(Step):
     edge_weights: list[int]
 
     def __init__(self, edges: Edges, like: Tensor, norm: str = "sum") -> None:
-        """The outputs get the dtype that products with ``like`` have."""
-        super().__init__(edges)
-        self.like, self.norm, self.jobs, self.edge_weights = like, norm, [], []
+        super().__init__(edges, like)
+        self.norm, self.jobs, self.edge_weights = norm, [], []
 
     def add(self, edge_type: Any, group: Hashable, term: LinearTerm) -> None:
         name, shape = edge_argument(edge_type), block_shape(term.weight.shape, term.transposed)
@@ -157,7 +158,7 @@ class LinearStep(Step):
     def run(
         self, tape: Tape, head: Any = ("linear",), ids: Tensor | None = None
     ) -> dict[Any, Tensor]:
-        return self._run(tape, (*head, *self.spec()), self.like, extra=ids)
+        return self._run(tape, (*head, *self.spec()), extra=ids)
 
 
 class AttentionStep(Step):
@@ -171,7 +172,7 @@ class AttentionStep(Step):
     edge_logits: list[int]
 
     def __init__(self, edges: Edges, first: AttentionTerm) -> None:
-        super().__init__(edges)
+        super().__init__(edges, first.att_src)
         check_shape("att_src", first.att_src, 1, "heads", "channels")
         self.first, self.relations, self.edge_logits = first, [], []
         self.heads, self.channels = constant(first.att_src.size(1)), constant(first.att_src.size(2))
@@ -181,8 +182,8 @@ class AttentionStep(Step):
     def _end(self, x: Tensor, weight: Tensor | None, vector: Tensor, transposed: bool) -> Any:
         width = self.heads * self.channels
         check_shape("an attention vector", vector, 1, self.heads, self.channels)
-        check_float("x", x, vector)
         if weight is None:
+            check_float("x", x, x if x.dtype == sum_dtype(vector.dtype) else vector)
             return self.input("x", x, (1, width, width), None), width, -1, self.operand(vector)
         weight = weight if transposed else weight.t()
         check_shape("an attention term's weight", weight, width, "in")
@@ -224,7 +225,7 @@ class AttentionStep(Step):
         spec = (*head, *graph, *heads, tuple(self.relations), logits, jobs)
         scalars = (float(first.negative_slope), float(first.dropout))
         options = {"scalars": scalars, "extra": self.keys, "num_keys": self.num_keys}
-        return self._run(tape, spec, first.att_src, **options)
+        return self._run(tape, spec, **options)
 
 
 def has_gradient_hooks(tensors: Sequence[Tensor | None]) -> bool:

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from pyg_hetero_ext.checks import product_dtype
 from pyg_hetero_ext.ops.library import apply
 from pyg_hetero_ext.ops.operator import Spec
 
@@ -48,17 +47,14 @@ class Tape:
         operands: list[Tensor],
         edges: list[Tensor],
         sized: list[Any],
-        like: Tensor,
+        dtype: torch.dtype,
         scalars: tuple[float, ...] = (),
         extra: Tensor | None = None,
         num_keys: int = 0,
         sorted_side: int | None = None,
     ) -> Sequence[Tensor]:
-        """The outputs have the dtype of a product with ``like``.
-
-        ``extra`` is either ``num_keys`` from ``draw_keys``, which a replay draws anew, or data.
-        """
-        dtype, sizes = product_dtype(like), count_rows(sized)
+        """``extra`` is either ``num_keys`` from ``draw_keys``, which a replay draws anew, or data."""
+        sizes = count_rows(sized)
         outputs = apply(
             spec, operands, edges, sizes, dtype, scalars, extra, self.scope, sorted_side
         )

@@ -29,6 +29,11 @@ def backend(device: torch.device) -> ModuleType:
     return _cpu_backend() if kind == "cpu" else _cuda_backend() if kind == "cuda" else torch_kernels
 
 
+def may_use_half(device: torch.device) -> bool:
+    """Whether the back end could have ``SUPPORTS_HALF``; traced code can ask this."""
+    return device.type == "cuda"
+
+
 @functools.cache
 def _cpu_backend() -> ModuleType:
     if importlib.import_module("numba").config.DISABLE_JIT:

@@ -13,7 +13,13 @@ from torch_geometric.nn.resolver import activation_resolver
 from torch_geometric.typing import EdgeType, Metadata, NodeType, OptTensor
 from torch_geometric.utils import softmax
 
-from pyg_hetero_ext.checks import check_positive, check_probability, check_ranges, check_shape
+from pyg_hetero_ext.checks import (
+    check_positive,
+    check_probability,
+    check_ranges,
+    check_shape,
+    product_dtype,
+)
 from pyg_hetero_ext.engine.batches import Batches, Relation, attention_weights
 from pyg_hetero_ext.engine.edges import edge_argument
 from pyg_hetero_ext.engine.steps import has_gradient_hooks
@@ -28,7 +34,13 @@ from pyg_hetero_ext.nn.keys import TypeDict, type_keys
 from pyg_hetero_ext.nn.lazy import new_parameter
 from pyg_hetero_ext.nn.linear import apply_each, is_plain_linear
 from pyg_hetero_ext.nn.masks import EdgeMasks
-from pyg_hetero_ext.nn.semantic_attention import check_batch, check_beta, linear_keys, mix, semantic_weights
+from pyg_hetero_ext.nn.semantic_attention import (
+    check_batch,
+    check_beta,
+    linear_key,
+    mix,
+    semantic_weights,
+)
 from pyg_hetero_ext.tracing import constant
 
 _FUSED_ACTIVATIONS = {torch.nn.ReLU: "relu", torch.nn.ELU: "elu", torch.nn.Identity: "none"}
@@ -202,7 +214,9 @@ class HANConv(FusedConv):
         for kind in needed:
             check_shape(("x_dict", kind), schema.features_of(x_dict, kind), "nodes", "features")
         schema.require_channels(self.in_channels, needed)
-        hidden = apply_each(tape, {kind: self.proj[kind] for kind in needed}, "x_dict", x_dict)
+        # Rounding the projections would move logits across the kink of the leaky ReLU.
+        linears, wide = {kind: self.proj[kind] for kind in needed}, not self._needs_propagate()
+        hidden = apply_each(tape, linears, "x_dict", x_dict, wide)
         relations, options = [], (self.negative_slope, self.dropout if self.training else 0.0)
         for kind in edge_types:
             src, dst, key = hidden[kind[0]], hidden[kind[2]], self._edge_keys[kind]
@@ -213,7 +227,8 @@ class HANConv(FusedConv):
             vectors = (self.lin_src[key], self.lin_dst[key])
             term = AttentionTerm(src, dst, edges, None, None, *vectors, *options)
             relations.append(Relation(kind, kind[2], term))
-        return {kind: hidden[kind] for kind in outputs}, relations
+        reached, dtype = [kind[2] for kind in edge_types], product_dtype(self.q)
+        return {k: hidden[k] if k in reached else hidden[k].to(dtype) for k in outputs}, relations
 
     def _needs_propagate(self) -> bool:
         is_sum = type(self.aggr_module) is SumAggregation
@@ -258,7 +273,7 @@ class HANConv(FusedConv):
         for step in batches.steps.values() if with_weights else ():
             own = [r for r, other in zip(relations, batches.step_of) if other is step]
             found = attention_weights(step, [relation.term for relation in own], tape)
-            weights.update({r.edge_type: a.to(r.term.x_src.dtype) for r, a in zip(own, found)})
+            weights.update({r.edge_type: a.to(step.dtype) for r, a in zip(own, found)})
         return {kind: self.act(z[kind]) for kind, _, _ in relations}, weights
 
     def _propagate(self, kind: EdgeType, term: AttentionTerm, edges: Any) -> Tensor:
@@ -293,16 +308,16 @@ class HANConv(FusedConv):
             if incoming:
                 xs, graphs = [z[k] for k in incoming], self._graphs_of(batch_dict, kind, h)
                 if given is None:
-                    beta = semantic_weights(xs, self._key, self.q, graphs)
+                    beta = semantic_weights(xs, self._key(), self.q, graphs)
                 else:
                     beta = _given_weights(given, incoming, graphs, h)
-                out_dict[kind], betas[kind] = mix(xs, beta, graphs), beta.to(h.dtype)
+                out_dict[kind], betas[kind] = mix(xs, beta, graphs), beta.to(xs[0].dtype)
         return out_dict, betas
 
-    def _key(self, z: Tensor) -> Tensor:
+    def _key(self) -> Callable[[Tensor], Tensor]:
         if is_plain_linear(self.k_lin):
-            return linear_keys(z, self.k_lin.weight, self.k_lin.bias)
-        return self.k_lin(z).clone()
+            return linear_key(self.k_lin.weight, self.k_lin.bias)
+        return lambda z: self.k_lin(z).clone()
 
     @staticmethod
     def _graphs_of(

@@ -12,6 +12,7 @@ from pyg_hetero_ext import kernels
 from pyg_hetero_ext.checks import check_float, check_shape
 from pyg_hetero_ext.engine.batches import Batches, SelfTerm, project
 from pyg_hetero_ext.engine.tape import Tape
+from pyg_hetero_ext.kernels.dense import sum_dtype
 from pyg_hetero_ext.nn.hooks import has_hooks
 from pyg_hetero_ext.nn.lazy import is_lazy
 from pyg_hetero_ext.tracing import constant, is_traced
@@ -51,9 +52,12 @@ def apply_linear(linear: Any, name: Any, x: Tensor) -> Tensor:
 
 
 def apply_each(
-    tape: Tape, linears: Mapping[Any, Any], name: str, x_dict: Mapping[Any, Any]
+    tape: Tape, linears: Mapping[Any, Any], name: str, x_dict: Mapping[Any, Any], wide: bool = False
 ) -> dict[Any, Tensor]:
-    """``linears[kind](x_dict[kind])`` for each kind, in one call as far as they are plain."""
+    """``linears[kind](x_dict[kind])`` for each kind, in one call as far as they are plain.
+
+    ``wide`` leaves the results in at least float32, where the kernels compute in that anyway.
+    """
     selves, found = [], {}
     for kind, linear in linears.items():
         x = x_dict[kind]
@@ -63,5 +67,9 @@ def apply_each(
             selves.append(SelfTerm(kind, (name, kind), x, width, weight, linear.bias, True))
         else:
             found[kind], tape.is_void = linear(x), True
-    found.update({kind: out for (kind, _), out in Batches(tape, [], selves).run().items()})
+    batches = Batches(tape, [], selves)
+    for step in batches.steps.values():
+        if wide and not kernels.may_use_half(step.device):
+            step.dtype = sum_dtype(step.dtype)
+    found.update({kind: out for (kind, _), out in batches.run().items()})
     return {kind: found[kind] for kind in linears}

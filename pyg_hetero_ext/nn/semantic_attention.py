@@ -40,12 +40,16 @@ def semantic_weights(
     return (torch.stack(means, -2) * q.to(wide)).sum(-1).softmax(-1).to(keys.dtype)
 
 
-def linear_keys(z: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """``z @ weight.T + bias`` in at least float32, since half precision loses their differences."""
+def linear_key(weight: Tensor, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+    """``z @ weight.T + bias`` in at least float32: half precision loses the keys' differences."""
     dtype = sum_dtype(weight.dtype)
-    with torch.autocast(z.device.type, enabled=False):
-        bias = None if bias is None else bias.to(dtype)
-        return project("xs", z.to(dtype), weight.to(dtype), bias, True)
+    weight, bias = weight.to(dtype), None if bias is None else bias.to(dtype)
+
+    def key(z: Tensor) -> Tensor:
+        with torch.autocast(z.device.type, enabled=False):
+            return project("xs", z.to(dtype), weight, bias, True)
+
+    return key
 
 
 def order_free(terms: Tensor) -> Tensor:
@@ -131,9 +135,7 @@ class SemanticAttention(LazyModule):
         if batch is not None:
             check_batch("batch", batch, xs[0])
         if beta is None:
-            beta = semantic_weights(
-                xs, lambda z: linear_keys(z, self.weight, self.bias), self.q, batch
-            )
+            beta = semantic_weights(xs, linear_key(self.weight, self.bias), self.q, batch)
         else:
             check_beta("beta", beta, len(xs), batch, xs[0])
         return mix(xs, beta, batch), beta.to(xs[0].dtype)

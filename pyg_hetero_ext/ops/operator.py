@@ -23,7 +23,7 @@ from pyg_hetero_ext.kernels.memo import memoised
 Spec = tuple[Any, ...]
 Grads = Sequence[Tensor | None]
 
-_dtype_of, _layout_of = attrgetter("dtype"), attrgetter("layout")
+_dtype_of = attrgetter("dtype")
 
 
 class Operator:
@@ -162,15 +162,17 @@ class Call:
     def _prepared(self, tensors: Sequence[Tensor], sparse: dict[int, Csr]) -> list[Any]:
         """Kernels read raw memory. A gradient may be sparse, own no memory, or negate its own."""
         any_dtype = self.kit.SUPPORTS_HALF
-        if (
-            not sparse
-            and set(map(_layout_of, tensors)) <= _STRIDED
-            and all(map(Tensor.is_contiguous, tensors))
-            and all(map(Tensor.data_ptr, tensors))
-            and not any(map(Tensor.is_neg, tensors))
-            and (any_dtype or set(map(_dtype_of, tensors)) <= {self.working})
-        ):
-            return list(tensors)
+        try:
+            if (
+                not sparse
+                and all(map(Tensor.data_ptr, tensors))
+                and all(map(Tensor.is_contiguous, tensors))
+                and not any(map(Tensor.is_neg, tensors))
+                and (any_dtype or set(map(_dtype_of, tensors)) <= {self.working})
+            ):
+                return list(tensors)
+        except RuntimeError:  # A sparse tensor has no address.
+            pass
         return [
             sparse.get(at) or _in_memory(tensor, tensor.dtype if any_dtype else self.working)
             for at, tensor in enumerate(tensors)
@@ -184,9 +186,6 @@ class Call:
         twin.topology = self.topology and self.topology.with_index(self.topology.index)
         given = [densify(operand).to(twin.working).contiguous() for operand in operands]
         return [out.to(self.dtype) for out in self.operator.forward(twin, given)[0]]
-
-
-_STRIDED = {torch.strided}
 
 
 def _in_memory(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -106,7 +106,10 @@ def test_freed_with_its_graph(freed):
     assert cache.size() == before
 
 
-@pytest.mark.parametrize(("limit", "value", "kept"), [("MAX_GRAPHS", 40, 40), ("MAX_EDGES", 5000, 10), ("MAX_EDGES", 1, 4)])
+@pytest.mark.parametrize(
+    ("limit", "value", "kept"),
+    [("MAX_GRAPHS", 40, 40), ("MAX_EDGES", 5000, 10), ("MAX_EDGES", 1, 4)],
+)
 def test_views_of_one_tensor_stay_within_the_bounds(monkeypatch, builds, limit, value, kept):
     monkeypatch.setattr(cache, limit, value)
     conv, x = GATConv(7, 5, add_self_loops=False), torch.randn(17, 7)

@@ -46,7 +46,9 @@ def test_equals_pyg(device, path, change):
     if change == "empty":
         edges["c", "to", "a"] = edges["c", "to", "a"][:, :0]
     ours = (Subclass if path == "subclass" else HANConv)(-1, 15, METADATA, heads=3)
-    assert_same_model(ours, pyg.HANConv(-1, 15, METADATA, heads=3), x, edges, path != "fused", device=device)
+    assert_same_model(
+        ours, pyg.HANConv(-1, 15, METADATA, heads=3), x, edges, path != "fused", device=device
+    )
 
 
 @pytest.mark.parametrize("layer", [HANConv, Subclass])

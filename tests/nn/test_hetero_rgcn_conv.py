@@ -89,7 +89,9 @@ def test_a_subclass_sees_both_ends_and_the_metadata_numbering():
     conv(x, edges)
     kinds = [METADATA[1][0], METADATA[1][4]]
     ends = [torch.cat([x[kind[2 * end]][edges[kind][end]] for kind in kinds]) for end in (0, 1)]
-    assert_close([torch.cat(parts) for parts in zip(*seen)], (*ends, torch.tensor([0] * 25 + [4] * 25)))
+    assert_close(
+        [torch.cat(parts) for parts in zip(*seen)], (*ends, torch.tensor([0] * 25 + [4] * 25))
+    )
 
 
 def test_absent_is_empty_with_zero_gradients_and_outputs_can_be_edited():

@@ -74,7 +74,9 @@ def test_matches_dense_softmax(kernel_device, dtype, shape, dropout, edge):
 def test_huge_logits(kernel_device, scale):
     edge_index = torch.cartesian_prod(torch.arange(9), torch.arange(5)).t()
     *given, edge = operands((9, 6), (3, 5), 45)
-    ours = leaves([*given[:2], given[2] * 0, given[3] * 0, scale * edge], torch.float32, kernel_device)
+    ours = leaves(
+        [*given[:2], given[2] * 0, given[3] * 0, scale * edge], torch.float32, kernel_device
+    )
     exact = leaves(ours, torch.float64)
     found = with_grads(attend(edge_index, *ours)[0], ours)
     expected = with_grads(dense(edge_index, *exact)[0], exact)

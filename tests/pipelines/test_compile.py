@@ -186,7 +186,9 @@ def test_opcheck_passes_for_every_operator(monkeypatch):
     specs = []
     with monkeypatch.context() as patch:
         patch.setattr(autograd, "run", record)
-        patch.setattr(library, "operator_for", lambda spec: specs.append(spec) or operator_for(spec))
+        patch.setattr(
+            library, "operator_for", lambda spec: specs.append(spec) or operator_for(spec)
+        )
         for build, draw in CASES.values():
             build()(*leaves(draw(7), torch.float32))
         words, (edge_index, edge_type) = torch.eye(300, 2000), typed_edges()

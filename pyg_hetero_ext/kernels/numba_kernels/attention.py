@@ -188,8 +188,12 @@ def _backward(
                 to_logit = load(dots + here, everything) * load(kept + here, everything)
                 to_logit = to_logit - load(offsets + here, everything)
                 to_raw = to_logit * load(slopes + here, everything)
-                change, far_sum = change + to_raw, own_to_dst + (col[first + at] * num_heads + head)
-                store(far_sum, load(far_sum, heads) + to_raw, heads)
+                change, far = change + to_raw, col[first + at] * num_heads + head
+                # A destination's to_logit sums to zero, so any multiple of it may be taken off.
+                # With the slope at the peak, edges on its side of the kink add no rounding noise.
+                at_peak = if_less(0 - load(peak + far, heads), 0, 1, full(slope, heads))
+                term = to_logit * (load(slopes + here, everything) - at_peak)
+                store(own_to_dst + far, load(own_to_dst + far, heads) + term, heads)
                 if given(to_edge):
                     store(to_edge + (edge[first + at] * num_heads + head), to_raw, heads)
             store(to_src + cell, change, heads)

@@ -1,7 +1,9 @@
 """The host's side of a linear call: allocate the results, list the addresses, launch."""
 
+import functools
 from array import array
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
 # A share sums about this many rows into one gradient before the shares are summed.
 _SHARE_ROWS, _MOST_SHARES = 2**12, 256
 _BLANK = {dtype: torch.empty(0, dtype=dtype, device="cpu") for dtype in (torch.float, torch.double)}
-_address = Tensor.data_ptr
+_address, _shape = Tensor.data_ptr, attrgetter("shape")
 
 
 def _addresses(operands: Sequence[Any]) -> tuple[list[int], tuple[int, ...], list[array]]:
@@ -40,6 +42,33 @@ def _addresses(operands: Sequence[Any]) -> tuple[list[int], tuple[int, ...], lis
         for at, x in enumerate(operands)
     ]
     return found, tuple(tables), list(tables.values())
+
+
+@functools.lru_cache(256)
+def _grouped(shapes: tuple[Sequence[int], ...]) -> tuple[list[tuple[int, ...]], list[int]]:
+    """A stack for each distinct shape, and each tensor's place among all stacks' slices."""
+    members: dict[Sequence[int], list[int]] = {}
+    for at, shape in enumerate(shapes):
+        members.setdefault(shape, []).append(at)
+    order = [at for group in members.values() for at in group]
+    stacks = [(len(group), *shape) for shape, group in members.items()]
+    return stacks, sorted(range(len(order)), key=order.__getitem__)
+
+
+def _allocate_alike(like: Tensor, shapes: tuple[Sequence[int], ...]) -> list[Tensor]:
+    """Disjoint slices of a few buffers, which cost a third as much as tensors of their own."""
+    (stacks, places), slices = _grouped(shapes), []
+    for count, *shape in stacks:
+        slices += empty(like, count, *shape).unbind() if count > 1 else [empty(like, *shape)]
+    return list(map(slices.__getitem__, places))
+
+
+def _allocate_rows(like: Tensor, rows: Sequence[int], widths: Sequence[int]) -> list[Tensor]:
+    """Tables that may be edited in place. Many small ones share a buffer."""
+    total = sum(rows)
+    if len(rows) > 2 and len(set(widths)) == 1 and total * widths[0] < POLICY.own_buffer_from:
+        return list(like.new_empty(total, widths[0]).unsafe_split_with_sizes(rows))
+    return [empty(like, *shape) for shape in zip(rows, widths, strict=True)]
 
 
 def _launch(
@@ -98,7 +127,7 @@ def linear_forward(
         return by_job.linear_forward(
             kit, layout, topology, operands, rows, dtype, scales, edge_weight
         )
-    outputs = [empty(like, *shape) for shape in zip(rows, layout.widths, strict=True)]
+    outputs = _allocate_rows(like, rows, layout.widths)
     addresses += map(_address, outputs)
     _launch(program, topology, addresses, rows, like, (scales.src, scales.dst, edge_weight, None))
     return outputs
@@ -124,16 +153,14 @@ def linear_backward(
         return by_job.linear_backward(kernels.backend(like.device), layout, topology, *given)
     rows = [0 if grad is None else grad.shape[0] for grad in grads]
     addresses += [0 if grad is None else grad.data_ptr() for grad in grads]
-    results = []
-    for at in program.returned[: program.num_sources]:
-        shape = operands[at].shape
-        rows.append(shape[0])
-        results.append(empty(like, *shape))
-    weights = map(operands.__getitem__, program.returned[program.num_sources :])
-    if program.num_items * program.largest * like.itemsize < POLICY.huge_pages_from:
-        results += map(torch.empty_like, weights)
+    shapes = tuple(map(_shape, map(operands.__getitem__, program.returned)))
+    sources = shapes[: program.num_sources]
+    rows += [shape[0] for shape in sources]
+    if len(set(sources)) == 1 and sources[0].numel() * len(sources) < POLICY.own_buffer_from:
+        results = _allocate_alike(like, shapes)
     else:
-        results += [empty(like, *weight.shape) for weight in weights]
+        results = [empty(like, *shape) for shape in sources]
+        results += _allocate_alike(like, shapes[len(sources) :])
     to_edges = torch.empty_like(edge_weight) if wants_edges and edge_weight is not None else None
     addresses += map(_address, results)
     _launch(
