@@ -61,14 +61,14 @@ class _Record:
         return found
 
     def signature(self, tensors: list[Tensor]) -> tuple[Any, ...] | None:
-        """All that a layer's code reads of its arguments, besides their numbers of rows or edges."""
+        """All that a layer's code reads of its arguments, besides how many rows or edges."""
         kinds = list(map(_kind_of, tensors))
         if kinds != self.kinds or any(map(_hooks_of, tensors)):
             return None
         shapes = map(_shape_of, map(tensors.__getitem__, self.matrices))
         kind = kinds[0][2].type if kinds else "cpu"
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
-        twins = self.twins and [tensors[a] is tensors[b] for a, b in self.twins]
+        twins = [tensors[a] is tensors[b] for a, b in self.twins] if self.twins else []
         return list(map(getitem, shapes, self.fixed_axes)), autocast, twins
 
     def learn(self, owner: Module, leaves: list[Any], tape: Tape, result: Any) -> bool:

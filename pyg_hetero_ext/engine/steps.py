@@ -34,7 +34,7 @@ class Step:
     """
 
     operands: list[Tensor]
-    members: dict[Hashable, list[Any]]
+    members: dict[tuple[Hashable, int], list[Any]]
     features: list[tuple[int, str]]
     outputs: list[tuple[int, int]]
     _inputs: list[tuple[Tensor, bool, int]]

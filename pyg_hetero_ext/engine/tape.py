@@ -53,7 +53,7 @@ class Tape:
         num_keys: int = 0,
         sorted_side: int | None = None,
     ) -> Sequence[Tensor]:
-        """``extra`` is either ``num_keys`` from ``draw_keys``, which a replay draws anew, or data."""
+        """``extra`` is data, or ``num_keys`` from ``draw_keys``, which a replay draws anew."""
         sizes = count_rows(sized)
         outputs = apply(
             spec, operands, edges, sizes, dtype, scalars, extra, self.scope, sorted_side

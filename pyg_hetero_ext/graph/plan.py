@@ -45,6 +45,9 @@ class Plan(Snapshot):
     original tensors do not reach it.
     """
 
+    edge_type: Tensor | None
+    form: str | None
+
     def __init__(self, edge_index: Any, edge_type: Tensor | None = None) -> None:
         with torch.inference_mode(False):
             self._copy("edge_index", edge_index)
@@ -66,7 +69,7 @@ class Plan(Snapshot):
             )
         edges = unplanned(edges)
         self.edge_index = given.pairs(name).clone(memory_format=torch.contiguous_format)
-        self.edge_type: Tensor | None = None
+        self.edge_type = None
         self.matrix = edges.clone() if is_sparse(edges) else None
         values = None if given.values is None else given.values.clone()
         self.adjacency = Adjacency(self.edge_index, None, False, values, given.size)

@@ -102,7 +102,7 @@ class Csr:
 
     @memoised
     def pieces(self, limit: int) -> "Pieces":
-        """Cuts the rows at every multiple of ``limit`` entries, which needs no wait for a device."""
+        """Cuts the rows at each multiple of ``limit`` entries, which needs no wait."""
         cuts = count_up(0, self.num_entries, self.ptr, limit)[1:]
         ptr = torch.cat([self.ptr, cuts]).sort().values
         count = ptr.numel() - 1

@@ -104,7 +104,7 @@ class HeteroConv(Module):
         """
         names, given = tuple(kwargs_dict), (*args_dict, *kwargs_dict.values())
         parts = self._schedule.run(self, partial(self._convolve, names), given, names)
-        return self._modules["masks"].tie(merge_by_type(parts, self.aggr), given)
+        return self.masks.tie(merge_by_type(parts, self.aggr), given)
 
     def _convolve(self, names: tuple[str, ...], tape: Tape, *given: Any) -> dict[Any, Any]:
         """The last of the ``given`` dicts are the keywords with these names."""

@@ -45,9 +45,9 @@ def apply_linear(linear: Any, name: Any, x: Tensor) -> Tensor:
     if not is_plain_linear(linear):
         return linear(x)
     weight = linear_weight(linear, name, x)
-    if x.layout == torch.strided and not is_traced():
-        if x.size(0) * weight.numel() < kernels.backend(x.device).POLICY.own_linear_from:
-            return linear(x)
+    is_usual = x.layout == torch.strided and not is_traced()
+    if is_usual and x.size(0) * weight.numel() < kernels.backend(x.device).POLICY.own_linear_from:
+        return linear(x)
     return project(name, x, weight, linear.bias, True)
 
 

@@ -36,7 +36,7 @@ class EdgeMasks(TypeDict):
 
     def scale(self, edge_type: EdgeType, count: int, like: Tensor) -> Tensor | None:
         """The factor of each of this type's ``count`` edges, if it has a mask."""
-        holder = self._modules.get(self.key_of[edge_type])
+        holder: Any = self._modules.get(self.key_of[edge_type])
         if holder is None or not holder._explain:
             return None
         return holder.explain_message(like.new_ones(count), None)

@@ -1,7 +1,7 @@
 """Merging the outputs of the edge types that reach one node type."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -10,7 +10,7 @@ from torch import Tensor
 # Each part is an output, and the edge types (or node types) whose sum it is.
 Part = tuple[Sequence[Any], Any]
 
-PAIRWISE = {
+PAIRWISE: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
     "sum": torch.add,
     "mean": torch.add,
     "max": torch.maximum,

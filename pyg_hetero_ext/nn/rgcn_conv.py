@@ -186,6 +186,7 @@ class RGCNConv(RelationalConv, LazyModule):
         edges, width = step.edges, self.out_channels
         target = step.target(None, None, edges.nodes(DST), width)
         head: tuple[Any, ...] = ("linear",)
+        job: tuple[int, int, tuple[int, ...]]
         if _has_features(x_src):
             weight = self.relation_weights(x_src)
             shape, ids = block_shape(weight.shape[1:]), None

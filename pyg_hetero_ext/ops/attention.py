@@ -98,8 +98,10 @@ class Attention(Operator, name="attention"):
     def stages(self, live: tuple[bool, ...]) -> Stages:
         heads, channels, made = self.heads, self.channels, self.num_operands
         width = heads * channels
+        merged = width if self.concat else channels
         relations = tuple([at for at, target in enumerate(self.targets) if live[target]])
-        fold, project, from_slots = [], [], []
+        fold: list[Job] = []
+        project, from_slots = [], []
         for rank, at in enumerate(relations):
             src = self.ends[at][SRC]
             weights, shape = (src.weight,) * (src.weight >= 0), (1, src.width, width)
@@ -112,7 +114,7 @@ class Attention(Operator, name="attention"):
                     vector, shape = made + len(fold) - 1, (1, end.width, heads)
                 ends = (SRC_NODES + side, end.x, SRC_SLOTS + side, 1 + side)
                 project.append(Job(*ends, (vector,), shape, True, rank))
-            size = (1, *[self.outputs[self.targets[at]][1]] * 2)
+            size = (1, merged, merged)
             from_slots.append(
                 Job(DST_SLOTS, made, DST_NODES, self.targets[at], (), size, False, rank)
             )
@@ -206,12 +208,12 @@ class Attention(Operator, name="attention"):
 
         to_tables = [to_values.flatten(1), to_src, to_dst, *grads]
         wanted = needs + (True,) * len(folded)
-        given = (operands + folded, to_tables, wanted, call.working, *plain)
-        found = run(stages.from_nodes, topology, *given)[0]
+        tensors = (operands + folded, to_tables, wanted)
+        found = run(stages.from_nodes, topology, *tensors, call.working, *plain)[0]
         found, to_folded = found[:count], found[count:]
         if folded:
             _accumulate(found, run(stages.fold, None, operands, to_folded, needs, wide, *plain)[0])
-        if self.edge_logits is not None:
+        if self.edge_logits is not None and to_edge is not None:
             self.edge_logits.split(call, to_edge, needs, found)
         for at, gradient in merged.items():
             found[at] = gradient if needs[at] else None

@@ -15,7 +15,7 @@ from pyg_hetero_ext.ops.operator import Call, Grads
 
 
 def run(call: Call, operands: Sequence[Tensor]) -> Sequence[Tensor]:
-    """The call's outputs in eager code, which skips the dispatcher: it costs more than small kernels."""
+    """The call's outputs. Eager code skips the dispatcher, which costs more than small kernels."""
     if torch._C._is_tracing() or forward_ad._current_level >= 0:
         _refuse_unseen(operands)
     if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):

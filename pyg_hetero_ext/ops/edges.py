@@ -12,7 +12,7 @@ from pyg_hetero_ext.graph.topology import Topology
 from pyg_hetero_ext.graph.wiring import Wire
 from pyg_hetero_ext.kernels.jobs import DST, SRC, Scales
 from pyg_hetero_ext.kernels.memo import memoised
-from pyg_hetero_ext.ops.operator import Call, Grads, Operator
+from pyg_hetero_ext.ops.operator import Call, Operator
 
 
 @memoised
@@ -72,7 +72,7 @@ class Coefficients(Operator, name="coefficients"):
         return [first * rest[0] if rest else first], ()
 
     def backward(
-        self, call: Call, operands: list[Any], saved: Sequence[Tensor], grads: Grads, *_: Any
+        self, call: Call, operands: list[Any], saved: Sequence[Tensor], grads: Any, *_: Any
     ) -> list[Tensor | None]:
         src, dst = self._factors(call, operands)
         change, slots = src * dst * grads[0], call.topology.edge_slots()

@@ -20,7 +20,9 @@ from pyg_hetero_ext.ops.operator import Call, Grads, Operator, Spec, operator_fo
 _CALL = "Tensor[] operands, Tensor[] edges, Tensor? extra, str spec, SymInt[] sizes"
 _CALL += ", ScalarType dtype, float[] scalars"
 # Looking a graph up may wait for the device, which a CUDA graph would not replay.
-_TAGS = {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+_TAGS: Any = (
+    {"tags": (torch.Tag.cudagraph_unsafe,)} if hasattr(torch.Tag, "cudagraph_unsafe") else {}
+)
 _held: "weakref.WeakKeyDictionary[UntypedStorage, tuple[Call, Sequence[Tensor]]]"
 _held = weakref.WeakKeyDictionary()
 
@@ -90,8 +92,10 @@ def _fake_backward(
 class TracedCall(Call):
     """A call that goes through the ops, so that a tracer records it. It saves its ticket."""
 
-    def __init__(self, text: str, edges: Any, extra: Any, *arguments: Any) -> None:
-        super().__init__(_operator(text), edges, *arguments, extra)
+    def __init__(
+        self, text: str, edges: Any, extra: Any, sizes: Any, dtype: Any, scalars: Any
+    ) -> None:
+        super().__init__(_operator(text), edges, sizes, dtype, scalars, extra)
         self.text = text
 
     def _arguments(self, operands: Sequence[Tensor]) -> tuple[Any, ...]:
@@ -140,7 +144,7 @@ def _differentiate(ctx: Any, grads: Grads) -> tuple[Any, ...]:
 
 
 def _register(name: str, real: Any, fake: Any, arguments: str) -> Any:
-    definition = torch.library.custom_op(
+    definition: Any = torch.library.custom_op(
         f"pyg_hetero_ext::{name}",
         real,
         mutates_args=(),

@@ -125,7 +125,7 @@ class Semantic(Attention, name="semantic"):
         z: Tensor,
         grad: Tensor,
     ) -> list[Tensor]:
-        """Turns ``grad`` into the gradient of ``z``, and returns those of ``W``, ``b`` and ``q``."""
+        """Turns ``grad`` into the gradient of ``z``; returns those of ``W``, ``b`` and ``q``."""
         rivals, rows, keys, empty_key, mean, beta = self._score(
             call, operands, topology, relations, z
         )

@@ -57,7 +57,8 @@ def _grouped(shapes: tuple[Sequence[int], ...]) -> tuple[list[tuple[int, ...]], 
 
 def _allocate_alike(like: Tensor, shapes: tuple[Sequence[int], ...]) -> list[Tensor]:
     """Disjoint slices of a few buffers, which cost a third as much as tensors of their own."""
-    (stacks, places), slices = _grouped(shapes), []
+    stacks, places = _grouped(shapes)
+    slices: list[Tensor] = []
     for count, *shape in stacks:
         slices += empty(like, count, *shape).unbind() if count > 1 else [empty(like, *shape)]
     return list(map(slices.__getitem__, places))

@@ -170,12 +170,13 @@ def linear_forward(
     """The outputs of the layout's jobs, in ``dtype``. Each may be edited in place.
 
     Args:
-        operands: contiguous float tensors of any dtype; a source's rows may have several axes. One that needs no gradient and meets
-            weights of one block may be a ``Csr``, whose values are float32 or float64.
+        operands: contiguous float tensors of any dtype; a source's rows may have several axes. A
+            source that needs no gradient and meets weights of one block may be a ``Csr``, whose
+            values are float32 or float64.
         rows: each output's rows.
         edge_weight: [edges] in the caller's order, float32 or float64; for jobs along edges.
     """
-    like = operands[layout.jobs[0].source if layout.jobs else 0]
+    like: Any = operands[layout.jobs[0].source if layout.jobs else 0]
     like = like.value if isinstance(like, Csr) else like
     outputs = [like.new_zeros(size, dtype=dtype) for size in zip(rows, layout.widths)]
     crossing = any(map(crosses, layout.jobs))

@@ -49,7 +49,7 @@ class HeteroModel(Module):
         out = conversion.function(inputs, modes)(run)
         if not torch.compiler.is_compiling():
             self.__dict__.update(_batching=run.batching, semantic_weights=run.semantic_weights)
-        return self._modules["_masks"].tie(out, inputs)
+        return self._masks.tie(out, inputs)
 
     def reset_parameters(self) -> None:
         """Re-initialises the sub-modules; frozen parameters keep their values."""
