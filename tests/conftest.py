@@ -100,3 +100,34 @@ def data_root(tmp_path_factory):
         return str(root)
 
     return copy
+
+
+# Between them, each threshold is met from both sides, whatever the size of the graph.
+REGIMES = {
+    "default": {},
+    "large": {
+        "longest_softmax": 3,
+        "scan_from": 1,
+        "scan_width": 1,
+        "max_density": 1,
+        "compare_apart_from": 1,
+        "own_linear_from": 1,
+        "task_work": 16,
+        "huge_pages_from": 1,
+    },
+    "blas": {"largest_weight": 1, "onednn_from": 1, "max_density": 0},
+    "torch": {"longest_sum": 4, "longest_softmax": 3},
+}
+
+
+@pytest.fixture(params=REGIMES)
+def regime(request, monkeypatch):
+    """The thresholds, the back end and the threads under which layers run on the CPU."""
+    if request.param == "torch":
+        monkeypatch.setattr(kernels, "backend", lambda _: kernels.torch_kernels)
+    for name, value in REGIMES[request.param].items():
+        monkeypatch.setattr(kernels.backend(torch.device("cpu")).POLICY, name, value)
+    threads = torch.get_num_threads()
+    torch.set_num_threads(2 if request.param == "large" else 1)
+    yield request.param
+    torch.set_num_threads(threads)

@@ -7,7 +7,6 @@ from torch_geometric.explain.algorithm.utils import set_hetero_masks
 from torch_geometric.nn.conv.han_conv import group
 
 from pyg_hetero_ext.nn import HANConv, SemanticAttention
-from pyg_hetero_ext.nn.terms import totals
 from tests.helpers import (
     METADATA,
     assert_close,
@@ -37,10 +36,9 @@ def node_level(conv, x, edges, kind, kept=1):
     return dense_attention(edges[kind], src, *terms, kept=kept)
 
 
-@pytest.mark.parametrize("path", ["batched", "alone", "subclass"])
+@pytest.mark.parametrize("path", ["fused", "weights", "subclass"])
 @pytest.mark.parametrize("change", ["none", "absent", "empty"])
-def test_equals_pyg(device, monkeypatch, path, change):
-    monkeypatch.setattr(totals, "ALONE_FROM", 1 if path == "alone" else 10**9)
+def test_equals_pyg(device, path, change):
     x, edges = hetero_graph({"a": 6, "b": 3, "c": 1})
     edges = dict(reversed(edges.items()))
     if change == "absent":
@@ -48,7 +46,7 @@ def test_equals_pyg(device, monkeypatch, path, change):
     if change == "empty":
         edges["c", "to", "a"] = edges["c", "to", "a"][:, :0]
     ours = (Subclass if path == "subclass" else HANConv)(-1, 15, METADATA, heads=3)
-    assert_same_model(ours, pyg.HANConv(-1, 15, METADATA, heads=3), x, edges, True, device=device)
+    assert_same_model(ours, pyg.HANConv(-1, 15, METADATA, heads=3), x, edges, path != "fused", device=device)
 
 
 @pytest.mark.parametrize("layer", [HANConv, Subclass])

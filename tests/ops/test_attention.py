@@ -4,10 +4,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pyg_hetero_ext import kernels
+from pyg_hetero_ext.engine.batches import Batches, Relation, attention_weights
+from pyg_hetero_ext.engine.tape import Tape, draw_keys
+from pyg_hetero_ext.kernels.softmax import Logits
 from pyg_hetero_ext.kernels.torch_kernels import attention as tiled
-from pyg_hetero_ext.ops.attention import attend, attention_weights, make_logits
-from pyg_hetero_ext.plan.adjacency import Adjacency
-from pyg_hetero_ext.plan.graph import Graph, Options
+from pyg_hetero_ext.nn import AttentionTerm
 from tests.helpers import (
     TOLERANCE,
     assert_close,
@@ -19,32 +20,45 @@ from tests.helpers import (
 )
 
 
-def graph_of(edge_index, size, device):
-    graph = Graph(Options(*size))
-    graph.add("edge_index", Adjacency(edge_index.to(device)), size)
-    return graph
+def attend(edge_index, values, own, att_src, att_dst, edge=None, dropout=0.0):
+    """The sums [destinations, heads, channels], the attention weights, and the mask's keys."""
+    ends = (values.flatten(1), own.flatten(1), edge_index.to(values.device), None, None)
+    term = AttentionTerm(*ends, att_src, att_dst, 0.2, dropout, edge)
+    batches = Batches(Tape(), [Relation(None, None, term)])
+    out, (step,) = batches.run()[None, ()], batches.step_of
+    return out.view(own.shape), attention_weights(step, [term], Tape())[0], step.keys
 
 
-def check(edge_index, size, shape, dtype, device, dropout=0.0, edge=False, scale=1):
-    heads, count = shape[0], edge_index.size(1)
-    given = [torch.randn(size[0], *shape), *(scale * torch.randn(n, heads) for n in (*size, count))]
-    given = [t.to(dtype) for t in given[: 3 + edge]]
+def mask(keys, count, dropout):
+    """[heads, edges]: zero, or the factor of an edge that is kept."""
+    logits = Logits(torch.ones(1).double(), None, None, 0.2, keys.cpu(), dropout, count)
+    return logits.kept(torch.arange(count, dtype=torch.int32)) * logits.rescale()
+
+
+def dense(edge_index, values, own, att_src, att_dst, edge=None, kept=1):
+    terms = ((values * att_src).sum(2), (own * att_dst).sum(2))
+    return dense_attention(edge_index, values, *terms, edge, kept=kept)
+
+
+def operands(size, shape, count):
+    vectors = [torch.randn(1, *shape) / shape[1] ** 0.5 for _ in size]
+    return [*[torch.randn(nodes, *shape) for nodes in size], *vectors, torch.randn(count, shape[0])]
+
+
+def check(edge_index, size, shape, dtype, device, dropout=0.0, edge=False):
+    count = edge_index.size(1)
+    given = [t.to(dtype) for t in operands(size, shape, count)[: 4 + edge]]
     ours = leaves(given, dtype, device)
-    logits = make_logits(*ours[:3], ours[3] if edge else None, 0.2, dropout)
-    graph, kept = graph_of(edge_index, size, device), torch.ones(1)
-    if dropout:
-        numbers = torch.arange(count, dtype=torch.int32, device=device)
-        kept = logits.kept(numbers).t().cpu().double() * logits.rescale()
-    alpha = attention_weights(graph, logits)
-    actual = with_grads(attend(graph, ours[0], logits), ours)
+    out, alpha, keys = attend(edge_index, *ours, dropout=dropout)
+    kept = mask(keys, count, dropout).t() if dropout else torch.ones(1)
 
     def plain(dtype):
         inputs = leaves(given, dtype)
-        out, weights = dense_attention(edge_index, *inputs, kept=kept.to(dtype))
+        out, weights = dense(edge_index, *inputs, kept=kept.to(dtype))
         return [weights, *with_grads(out, inputs)]
 
     for found, exact, rounded in zip(
-        [alpha, *actual], plain(torch.float64), plain(dtype), strict=True
+        [alpha, *with_grads(out, ours)], plain(torch.float64), plain(dtype), strict=True
     ):
         assert error(found, exact) <= max(TOLERANCE[dtype], 3 * error(rounded, exact))
 
@@ -58,28 +72,18 @@ def test_matches_dense_softmax(kernel_device, dtype, shape, dropout, edge):
 
 @pytest.mark.parametrize("scale", [30, 1e4, 1e30])
 def test_huge_logits(kernel_device, scale):
-    size, edge_index = (9, 6), torch.cartesian_prod(torch.arange(9), torch.arange(5)).t()
-    values, src, dst = leaves(
-        [torch.randn(9, 3, 5), scale * torch.randn(9, 3), torch.zeros(6, 3)],
-        torch.float32,
-        kernel_device,
-    )
-    out = attend(
-        graph_of(edge_index, size, kernel_device),
-        values,
-        make_logits(values, src, dst, None, 0.2, 0),
-    )
-    exact = leaves([values, src, dst], torch.float64)
-    found, expected = (
-        with_grads(out, [values, src, dst]),
-        with_grads(dense_attention(edge_index, *exact)[0], exact),
-    )
+    edge_index = torch.cartesian_prod(torch.arange(9), torch.arange(5)).t()
+    *given, edge = operands((9, 6), (3, 5), 45)
+    ours = leaves([*given[:2], given[2] * 0, given[3] * 0, scale * edge], torch.float32, kernel_device)
+    exact = leaves(ours, torch.float64)
+    found = with_grads(attend(edge_index, *ours)[0], ours)
+    expected = with_grads(dense(edge_index, *exact)[0], exact)
     assert_close(found[:2], expected[:2], torch.float32)
     assert all(grad.isfinite().all() for grad in found)
 
 
 def test_hubs_are_cut_and_merged(kernel_device, monkeypatch):
-    monkeypatch.setattr(kernels.backend(kernel_device), "LONGEST_SOFTMAX", 7)
+    monkeypatch.setattr(kernels.backend(kernel_device).POLICY, "longest_softmax", 7)
     monkeypatch.setattr(tiled, "_TILE_ELEMENTS", 50)
     check(random_edges(4, 4, 70), (5, 6), (3, 5), torch.float32, kernel_device, 0.6, True)
 
@@ -87,10 +91,9 @@ def test_hubs_are_cut_and_merged(kernel_device, monkeypatch):
 def test_a_hub_of_200_000_edges_keeps_its_digits(device):
     sources = torch.arange(200_000)
     edge_index = torch.stack([sources, sources * 0])
-    values, src = torch.rand(200_000, 3, 5, device=device), torch.randn(200_000, 3, device=device)
-    logits = make_logits(values, src, src[:1] * 0, None, 0.2, 0)
-    out = attend(graph_of(edge_index, (200_000, 1), device), values, logits)
-    alpha = torch.nn.functional.leaky_relu(src.double(), 0.2).softmax(0)
+    values, vector = torch.rand(200_000, 3, 5, device=device), torch.randn(1, 3, 5, device=device)
+    out = attend(edge_index, values, values[:1] * 0, vector, vector)[0]
+    alpha = torch.nn.functional.leaky_relu((values.double() * vector).sum(2), 0.2).softmax(0)
     assert_close(out[0], (alpha.unsqueeze(2) * values).sum(0), torch.float32)
 
 
@@ -112,23 +115,18 @@ def test_any_graph(num_src, num_dst, count, heads, dropout):
 
 
 def test_dropout_masks_are_fair_and_independent():
-    values, numbers = torch.ones(1, 8, 1), torch.arange(100_000, dtype=torch.int32)
-    masks = [
-        make_logits(values, values[..., 0], values[..., 0], None, 0.2, 0.6).kept(numbers)
-        for _ in range(2)
-    ]
+    masks = [mask(draw_keys(9, "cpu"), 100_000, 0.6) * 0.4 for _ in range(2)]
     draws = torch.cat([*masks, masks[0].roll(1, 1)])
     assert (draws.mean(1) - 0.4).abs().max() < 0.007
     assert (draws.corrcoef() - torch.eye(24)).abs().max() < 0.015
 
 
 def test_second_derivatives(kernel_device):
-    graph = graph_of(random_edges(4, 3, 9), (4, 3), kernel_device)
-    given = [torch.randn(shape) for shape in ((4, 3, 5), (4, 3), (3, 3), (9, 3))]
+    edge_index, given = random_edges(4, 3, 9), operands((4, 3), (3, 5), 9)
 
-    def layer(values, *terms):
+    def layer(*tensors):
         torch.manual_seed(1)
-        return attend(graph, values, make_logits(values, *terms, 0.2, 0.6))
+        return attend(edge_index, *tensors, dropout=0.6)[0]
 
     assert torch.autograd.gradgradcheck(
         layer, leaves(given, torch.float64, kernel_device), fast_mode=True

@@ -10,6 +10,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pyg_hetero_ext import policy
+from pyg_hetero_ext.graph.topology import Topology
 from pyg_hetero_ext.kernels import numba_kernels, torch_kernels
 from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.kernels.numba_kernels import threads
@@ -25,8 +27,7 @@ DTYPES = st.sampled_from([torch.float32, torch.float64])
 @pytest.fixture
 def threaded(monkeypatch):
     """Three threads, and tasks so small that every kernel has several."""
-    monkeypatch.setattr(threads, "_TASK_WORK", 16)
-    monkeypatch.setattr(numba_kernels.matmul, "_SHORT_TILE", 7)
+    monkeypatch.setattr(policy.NUMBA, "task_work", 16)
     before = torch.get_num_threads()
     torch.set_num_threads(3)
     yield
@@ -51,27 +52,22 @@ def test_scan_finds_every_non_zero(threaded, rows, width, dtype):
     x = (torch.randn(rows, width) * (torch.rand(rows, width) < 0.2)).to(dtype)
     x[-1, -1] = torch.inf
     expected = x.to_sparse_csr()
-    for backend in (numba_kernels, torch_kernels):
-        found = backend.compress(x, 1)
-        assert found.ptr.tolist() == expected.crow_indices().tolist()
-        assert found.col.tolist() == expected.col_indices().tolist()
-        assert torch.equal(found.value, expected.values())
-        assert backend.compress(x, 0) is None
+    found = numba_kernels.compress(x, 1)
+    assert found.ptr.tolist() == expected.crow_indices().tolist()
+    assert found.col.tolist() == expected.col_indices().tolist()
+    assert torch.equal(found.value, expected.values())
+    assert numba_kernels.compress(x, 0) is None
 
 
-@given(st.integers(0, 3), st.integers(0, 70), st.sampled_from([0, 1, 17, 1030]))
-def test_transpose(threaded, batch, rows, columns):
-    x = torch.randn(batch, rows, columns)
-    assert torch.equal(numba_kernels.transpose(x), x.mT)
-
-
-@given(st.integers(0, 200), st.integers(1, 9), st.integers(1, 50))
-def test_groups_are_those_of_a_stable_sort(count, relations, nodes):
-    pairs = [torch.randint(bound, (count,), dtype=torch.int32) for bound in (relations, nodes)]
+@given(st.integers(1, 200), st.integers(1, 9), st.sampled_from([1, 7, 50, 10**5, 2**31 - 2]))
+def test_edges_come_in_the_order_of_a_stable_sort(threaded, count, relations, nodes):
+    pairs, edge_type = torch.randint(nodes, (2, count)), torch.randint(relations, (count,))
 
     def lists(backend):
-        members, *rest = backend.group_pairs(*pairs, relations, nodes)
-        return [t.tolist() for t in (members.ptr, members.col, *rest)]
+        found = Topology(*backend.sort_edges(pairs, [0] * relations + [count], edge_type))
+        matrices = [found.matrix(side) for side in (0, 1)]
+        rows = [t.tolist() for matrix in matrices for t in (matrix.ptr, matrix.col, matrix.edge)]
+        return rows, found.pairs().tolist(), found.starts, found.bounds
 
     assert lists(numba_kernels) == lists(torch_kernels)
 
@@ -180,5 +176,5 @@ def test_kernels_compile_where_no_cache_can_be_written(monkeypatch):
         raise PermissionError
 
     monkeypatch.setattr("tempfile.TemporaryFile", refuse)
-    monkeypatch.setattr(numba_kernels.layout._transpose, "compiled", {})
-    assert numba_kernels.transpose(torch.tensor([[1.0, 2.0]])).tolist() == [[1], [2]]
+    monkeypatch.setattr(numba_kernels.scan._scan, "compiled", {})
+    assert numba_kernels.compress(torch.tensor([[0.0, 2.0]]), 1).col.tolist() == [1]

@@ -14,7 +14,7 @@ from pyg_hetero_ext.experiments import Task, make_recipe
 from pyg_hetero_ext.experiments.models import RGCN
 from pyg_hetero_ext.experiments.recipes import with_zero_features
 from pyg_hetero_ext.experiments.synthetic import synthetic_dblp
-from pyg_hetero_ext.plan import cache
+from pyg_hetero_ext.graph import cache
 from tests.helpers import (
     METADATA,
     assert_close,

@@ -8,11 +8,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from pyg_hetero_ext.nn import GATConv, HeteroRGCNConv, RGCNConv
+from pyg_hetero_ext.graph import cache
+from pyg_hetero_ext.graph.wiring import Wiring
+from pyg_hetero_ext.nn import GATConv, HANConv, HeteroRGCNConv, RGCNConv, layer_targets
 from pyg_hetero_ext.ops import segment_matmul
-from pyg_hetero_ext.plan import cache, relational
-from pyg_hetero_ext.plan.adjacency import Adjacency
-from pyg_hetero_ext.plan.graph import Graph, Options
 from tests.helpers import METADATA, assert_close, hetero_graph, leaves, typed_edges, with_grads
 
 EDITS = {
@@ -24,8 +23,8 @@ EDITS = {
 
 @pytest.fixture
 def builds(monkeypatch):
-    calls, build = [], relational._build
-    monkeypatch.setattr(relational, "_build", lambda *a, **k: calls.append(1) or build(*a, **k))
+    calls, build = [], Wiring.build
+    monkeypatch.setattr(Wiring, "build", lambda *a, **k: calls.append(1) or build(*a, **k))
     return calls
 
 
@@ -107,12 +106,47 @@ def test_freed_with_its_graph(freed):
     assert cache.size() == before
 
 
-def test_windows_of_one_tensor_do_not_pile_up():
-    conv, x, edge_index = GATConv(7, 5), torch.randn(17, 7), typed_edges(count=1000)[0]
-    before = cache.size()
+@pytest.mark.parametrize(("limit", "value", "kept"), [("MAX_GRAPHS", 40, 40), ("MAX_EDGES", 5000, 10), ("MAX_EDGES", 1, 4)])
+def test_views_of_one_tensor_stay_within_the_bounds(monkeypatch, builds, limit, value, kept):
+    monkeypatch.setattr(cache, limit, value)
+    conv, x = GATConv(7, 5, add_self_loops=False), torch.randn(17, 7)
+    edge_index, favourite = typed_edges(count=1000)[0], typed_edges(count=500)[0]
     for start in range(300):
         conv(x, edge_index[:, start : start + 500])
-    assert cache.size() - before <= 64
+        conv(x, favourite)
+    assert len(cache._recent) == kept
+    assert len(builds) == 301  # A graph that is in use stays.
+
+
+def test_layers_of_any_width_norm_and_targets_share_one_sort(builds):
+    x, edges = leaves(hetero_graph(), torch.float32)
+    first, second, third = layer_targets(METADATA, "c", 3)
+    stack = [
+        HeteroRGCNConv(6, 8, METADATA, norm="sym", targets=first),
+        HANConv(8, 4, METADATA, targets=second),
+        HeteroRGCNConv(4, 2, METADATA, norm="node", targets=third),
+    ]
+
+    def step(each_layers_edges):
+        h = x
+        for conv, given in zip(stack, each_layers_edges):
+            h = conv(h, given)
+        return with_grads(h, x)
+
+    found = step([edges] * 3)
+    assert len(builds) == 1
+    assert_close(found, step([copy.deepcopy(edges) for _ in stack]), torch.float32)
+    plans, before = stack[0].plan(edges), len(builds)
+    assert_close(found, step([plans] * 3), torch.float32)
+    assert len(builds) == before
+
+
+def test_an_edit_between_two_layers_that_share_some_edges_is_seen():
+    x, edges = leaves(hetero_graph(), torch.float32)
+    whole, part = HeteroRGCNConv(6, 4, METADATA), HeteroRGCNConv(6, 4, METADATA, targets="c")
+    whole(x, edges)
+    edges["b", "to", "c"].data.zero_()
+    assert_close(part(x, edges), part(x, copy.deepcopy(edges)))
 
 
 def test_stays_out_of_checkpoints_and_pickles():
@@ -126,10 +160,10 @@ def test_a_users_plan_is_a_snapshot_that_is_never_compared(monkeypatch, builds):
     conv, x, edges = setting()
     expected, plan = conv(x, *edges), conv.plan(*edges)
     edges[0].zero_()
-    monkeypatch.setattr(cache, "_unchanged", None)
+    monkeypatch.setattr(cache, "_is_unchanged", None)
     twin = pickle.loads(pickle.dumps(plan))
     assert all(torch.equal(conv(x, given), expected) for given in (plan, plan, twin, twin))
-    assert len(builds) == 3
+    assert len(builds) == 2  # A pickle carries the sorted edges.
 
 
 def test_threads_share_a_layer_and_the_cache():
@@ -144,18 +178,6 @@ def test_threads_share_a_layer_and_the_cache():
     with ThreadPoolExecutor(2) as pool:
         for step, found in enumerate(pool.map(work, range(200))):
             assert_close(found, expected[step % 8], torch.float32)
-
-
-def test_each_relation_takes_the_side_with_fewer_slots():
-    edge_index, edge_type = typed_edges()
-    graph = Graph(Options(17, 17, 5, typed=1))
-    graph.add("edge_index", Adjacency(edge_index), (17, 17))
-    graph.tensors.append(edge_type)
-    segments = graph.plan(relational.build_plan).segments
-    fewest = {
-        r: min(end.unique().numel() for end in edge_index[:, edge_type == r]) for r in range(4)
-    }
-    assert dict(zip(segments.relations, segments.sizes)) == fewest
 
 
 def test_too_many_nodes_are_refused():
