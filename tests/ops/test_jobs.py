@@ -324,6 +324,9 @@ def check_case(backend, device, kind, seed, dtype, stored_dtypes):
     found, to_edges = backend.linear_backward(
         reached, topology, operands, grads, needs, *options, wants_edges
     )
+    for job in reached.jobs:
+        if backend.NAME == "numba" and job.reads == DST_SLOTS and needs[job.source]:
+            found[job.source][len(case.slots[DST]) :] = 0  # It leaves spare rows to the operator.
     read = {at for job in reached.jobs for at in (job.source, *job.weights)}
     for at, leaf in enumerate(leaves):
         assert_close(found[at], leaf.grad if needs[at] and at in read else None, least)
@@ -358,8 +361,21 @@ def test_jobs_match_the_dense_formula(backend, kernel_device, kind, seed):
 @settings(max_examples=12)
 @given(kind=st.sampled_from(KINDS), seed=seeds)
 def test_operands_may_have_other_dtypes(backend, kernel_device, computed, kind, seed):
-    computed = computed if backend.SUPPORTS_HALF else torch.float32
-    check_case(backend, kernel_device, kind, seed, computed, [torch.float16, torch.float32])
+    stored = [torch.float16, torch.float32]
+    if not backend.SUPPORTS_HALF:  # The operators convert everything for such a back end.
+        computed, stored = torch.float32, [torch.float32]
+    check_case(backend, kernel_device, kind, seed, computed, stored)
+
+
+def test_each_call_takes_its_own_scales(backend, kernel_device):
+    topology = sort(backend, kernel_device, [(0, 0, 1), (0, 1, 1), (0, 1, 0)], 1, False)
+    layout = Layout([Job(SRC_NODES, 0, DST_NODES, 0, (), (1, 1, 1), relation=0)], [1])
+    x = torch.tensor([[1.0], [10.0]], device=kernel_device)
+    for factor in (2.0, 3.0, 5.0):
+        scales = Scales(None, torch.tensor([1.0, factor], device=kernel_device))
+        (out,) = backend.linear_forward(layout, topology, [x], [2], x.dtype, scales, None)
+        assert out.view(-1).tolist() == [10, 11 * factor]
+        del scales
 
 
 def test_a_nan_stays_within_its_job(backend, kernel_device):

@@ -6,47 +6,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pyg_hetero_ext.kernels.dense import sum_dtype
-from pyg_hetero_ext.kernels.jobs import ONES, Job
+from pyg_hetero_ext.kernels.jobs import ONES
+from pyg_hetero_ext.kernels.triton_kernels.program import Program
 
 
-def _as(tensor: Tensor, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """Calls no operator for what is right already."""
-    tensor = tensor if tensor.shape == shape else tensor.view(shape)
-    return tensor if tensor.dtype is dtype else tensor.to(dtype)
+def _reshaped(program: Program, operands: Sequence[Tensor]) -> list[Tensor]:
+    fitted = list(operands)
+    for at, shape in program.reshaped.items():
+        fitted[at] = fitted[at].view(shape)
+    return fitted
 
 
-def _weight(job: Job, operands: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
-    """The sum of the job's weights as they are stored: a matrix, or a vector for a bias."""
-    _, inputs, outputs = job.shape
-    matrix = (outputs, inputs) if job.transposed else (inputs, outputs)
-    shape = (outputs,) if job.reads == ONES else matrix
-    total, *rest = map(operands.__getitem__, job.weights)
-    if rest:
-        parts = [part if part.shape == shape else part.view(shape) for part in (total, *rest)]
-        total = torch.add(*parts) if len(parts) == 2 else torch.stack(parts).sum(0)
-    return _as(total, shape, dtype)
+def _sum(operands: Sequence[Tensor], places: Sequence[int]) -> Tensor:
+    parts = [*map(operands.__getitem__, places)]
+    return parts[0] + parts[1] if len(parts) == 2 else torch.stack(parts).sum(0)
 
 
 def forward(
-    jobs: Sequence[Job],
-    operands: Sequence[Tensor],
-    outputs: list[Any],
-    rows: Sequence[int],
-    dtype: torch.dtype,
+    program: Program, operands: Sequence[Tensor], outputs: list[Any], rows: Sequence[int]
 ) -> None:
     """Adds to ``outputs``, and makes those that are ``None``."""
+    operands = _reshaped(program, operands) if program.reshaped else operands
+    dtype, products = program.dtype, []
     biases: dict[int, Tensor] = {}
-    for job in jobs:
+    for job in program.alone:
+        weight = _sum(operands, job.weights) if job.weights[1:] else operands[job.weights[0]]
+        weight = weight if weight.dtype is dtype else weight.to(dtype)
         if job.reads == ONES:
-            bias = _weight(job, operands, dtype)
-            biases[job.target] = bias + biases[job.target] if job.target in biases else bias
-    for job in jobs:
-        if job.reads == ONES:
-            continue
-        target, weight = job.target, _weight(job, operands, dtype)
-        x = _as(operands[job.source], (rows[target], job.shape[1]), dtype)
-        weight = weight.t() if job.transposed else weight
+            biases[job.target] = weight + biases[job.target] if job.target in biases else weight
+        else:
+            products.append((job, weight.t() if job.transposed else weight))
+    for job, weight in products:
+        x, target = operands[job.source], job.target
+        x = x if x.dtype is dtype else x.to(dtype)
         if outputs[target] is not None:
             outputs[target].addmm_(x, weight)
         elif target in biases:
@@ -61,44 +53,37 @@ def forward(
 
 
 def backward(
-    jobs: Sequence[Job],
+    program: Program,
     operands: Sequence[Tensor],
     grads: Sequence[Tensor],
     needs: Sequence[bool],
     found: list[Any],
-    dtype: torch.dtype,
 ) -> None:
     """Adds to the gradients ``found``, and makes those that are ``None``."""
-    for job in jobs:
+    operands, dtype = _reshaped(program, operands) if program.reshaped else operands, program.dtype
+    for job in program.alone:
         grad, wanted = grads[job.target], [*filter(needs.__getitem__, job.weights)]
-        grad, shape = grad if grad.dtype is dtype else grad.to(dtype), (grad.shape[0], job.shape[1])
+        grad = grad if grad.dtype is dtype else grad.to(dtype)
         if job.reads != ONES and needs[job.source]:
-            x, weight, total = (
-                operands[job.source],
-                _weight(job, operands, dtype),
-                found[job.source],
-            )
-            weight = weight if job.transposed else weight.t()
+            weight = _sum(operands, job.weights) if job.weights[1:] else operands[job.weights[0]]
+            weight, total = (weight if job.transposed else weight.t()).to(dtype), found[job.source]
             if total is None:
-                found[job.source] = _as(torch.mm(grad, weight), x.shape, x.dtype)
-            elif (total.shape, total.dtype) == (shape, dtype):
+                found[job.source] = torch.mm(grad, weight)
+            elif total.ndim == 2 and total.dtype is dtype:
                 total.addmm_(grad, weight)
             else:
-                total.add_(torch.mm(grad, weight).view(x.shape))
+                total.add_(torch.mm(grad, weight).view(total.shape))
         if not wanted:
             continue
-        first = operands[wanted[0]]
+        own = operands[wanted[0]].dtype
         if job.reads == ONES:
-            outer = grad.sum(0, dtype=None if first.dtype is dtype else sum_dtype(dtype))
+            outer = grad.sum(0, dtype=None if own is dtype else torch.promote_types(own, dtype))
         else:
-            x = _as(operands[job.source], shape, dtype)
+            x = operands[job.source].to(dtype)
             outer = torch.mm(grad.t(), x) if job.transposed else torch.mm(x.t(), grad)
-        outer = _as(outer, first.shape, first.dtype)
-        found[wanted[0]] = outer
-        if len(wanted) > 1:
-            rest = wanted[1:]
-            copies = (
-                [outer.clone()] if len(rest) == 1 else torch.stack([outer] * len(rest)).unbind()
-            )
-            for at, copy in zip(rest, copies):
-                found[at] = _as(copy, operands[at].shape, operands[at].dtype)
+        if len(wanted) > 2:
+            copies = torch.stack([outer.to(torch.promote_types(own, dtype))] * len(wanted)).unbind()
+        else:
+            copies = (outer, outer.clone()) if wanted[1:] else (outer,)
+        for at, copy in zip(wanted, copies):
+            found[at] = copy

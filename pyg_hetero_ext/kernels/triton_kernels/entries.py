@@ -156,16 +156,16 @@ def build_entries(
 ) -> Entries:
     """``shape`` has the numbers of rows and of entries. Within a row, entries keep their order."""
     num_rows, count = shape
-    sizes = [num_rows + 1, count, -(-count // longest), 3 * count * has_factors]
     # Multiples of four keep each table aligned.
-    sizes = [-(-size // 4) * 4 for size in sizes]
-    ptr, col, owners, factors = runs.new_empty(sum(sizes)).split_with_sizes(sizes)
-    listed = runs.new_empty(count)
+    sizes = [num_rows + 4 - num_rows % 4, count, -count % 4, 3 * count * has_factors]
+    sizes += [-sizes[-1] % 4, ceil_div(count, longest)]
+    ptr, col, _, factors, _, owners = runs.new_empty(sum(sizes)).split_with_sizes(sizes)
     scalars = (num_runs, stride, count)
-    _list_rows(ceil_div(count, _BLOCK), (runs, index, listed), scalars, _CONFIG)
+    # Until it gets the columns, ``col`` holds the rows that are to be sorted.
+    _list_rows(ceil_div(count, _BLOCK), (runs, index, col), scalars, _CONFIG)
     _fill_matrix(
         ceil_div(max(count, num_rows + 1), _BLOCK),
-        (runs, index, *listed.sort(stable=True), ptr, col, owners, factors),
+        (runs, index, *col.sort(stable=True), ptr, col, owners, factors),
         (*scalars, num_rows, longest, int(has_factors)),
         _CONFIG,
     )

@@ -21,8 +21,8 @@ from pyg_hetero_ext.kernels.memo import memoised
 from pyg_hetero_ext.kernels.torch_kernels import linear as one_by_one
 from pyg_hetero_ext.kernels.triton_kernels import blas
 from pyg_hetero_ext.kernels.triton_kernels.entries import entry_values
-from pyg_hetero_ext.kernels.triton_kernels.matmul import allows_tf32
-from pyg_hetero_ext.kernels.triton_kernels.planner import Call, plan
+from pyg_hetero_ext.kernels.triton_kernels.matmul import float32_setting
+from pyg_hetero_ext.kernels.triton_kernels.planner import plan
 from pyg_hetero_ext.kernels.triton_kernels.program import Program
 from pyg_hetero_ext.kernels.triton_kernels.sparse import entry_dots
 
@@ -40,9 +40,9 @@ def _kit() -> ModuleType:
 
 
 @memoised
-def _programs(topology: "Topology") -> "weakref.WeakKeyDictionary[Layout, dict[Any, Program]]":
-    """Weak, because a graph may outlive many models."""
-    return weakref.WeakKeyDictionary()
+def _programs(topology: "Topology") -> dict[tuple[weakref.ref[Layout], Any], Program | None]:
+    """Layouts are held weakly, because a graph may outlive many models."""
+    return {}
 
 
 def _program(
@@ -66,29 +66,25 @@ def _program(
         rows,
         device,
         dtype,
-        dtype is torch.float32 and allows_tf32(),
+        dtype is torch.float32 and float32_setting() in ("tf32", True),
         (scales.src is not None, scales.dst is not None),
         edge_weight is not None,
         needs,
         wants_edges,
     )
-    known = {} if topology is None else _programs(topology).setdefault(layout, {})
-    program = known.get(key)
-    if program is not None:
+    if topology is None:
+        program = _recent_plan(layout, None, key)
+        if program and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+            _captured.add(program)
         return program
-    if 0 in layout.widths or any([0 in job.shape for job in layout.jobs]):
-        return None
-    if topology is not None:
-        return known.setdefault(key, plan(layout, topology, Call(*key)))
-    program = _recent_plan(layout, None, Call(*key))
-    if device.type == "cuda" and torch.cuda.is_current_stream_capturing():
-        _captured.add(program)
+    known = _programs(topology)
+    program = known.get((weakref.ref(layout), key))
+    if program is None:
+        for old in list(known):
+            if old[0]() is None:
+                known.pop(old, None)
+        program = known.setdefault((weakref.ref(layout), key), plan(layout, topology, key))
     return program
-
-
-@memoised
-def _values(scales: Scales) -> "weakref.WeakKeyDictionary[Program, Tensor]":
-    return weakref.WeakKeyDictionary()
 
 
 def _run(
@@ -115,12 +111,12 @@ def _run(
     if program.partials:
         buffers["partials"] = buffers["partials"].new_empty(program.partials)
     if program.has_values and program.entries is not None:
-        known: Any = _values(scales) if edge_weight is None else {}
-        values = known.get(program)
-        if values is None:
+        last = program.last_values
+        if last is None or last[0]() is not scales:
             factors = (scales.src, scales.dst, edge_weight)
-            values = known[program] = entry_values(program.entries, *factors, sum_dtype(dtype))
-        buffers["values"] = values
+            last = weakref.ref(scales), entry_values(program.entries, *factors, sum_dtype(dtype))
+            program.last_values = last if edge_weight is None else None
+        buffers["values"] = last[1]
     for name, joined in program.results.items():
         count = len(joined.firsts)
         if not joined.stacked:
@@ -154,7 +150,7 @@ def linear_forward(
     outputs: list[Any] = [None] * len(rows)
     _run(program, operands, outputs, scales, edge_weight)
     if program.alone:
-        blas.forward(program.alone, operands, outputs, rows, dtype)
+        blas.forward(program, operands, outputs, rows)
     return outputs
 
 
@@ -188,10 +184,12 @@ def linear_backward(
         to_edges = _edge_grads(program, buffers, operands, scales, edge_weight)
         found = [grad if needed else None for grad, needed in zip(found, needs)]
     del buffers
-    for at in program.irregular:
-        found[at] = found[at].view(operands[at].shape).to(operands[at].dtype)
     if program.alone:
-        blas.backward(program.alone, operands, grads, needs, found, dtype)
+        blas.backward(program, operands, grads, needs, found)
+    for at in program.irregular:
+        grad, operand = found[at], operands[at]
+        grad = grad if grad.shape == operand.shape else grad.view(operand.shape)
+        found[at] = grad.to(operand.dtype)
     return found, to_edges
 
 

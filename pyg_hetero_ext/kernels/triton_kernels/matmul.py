@@ -17,8 +17,13 @@ from pyg_hetero_ext.kernels.triton_kernels.launch import Config, Kernel, ceil_di
 IN_TABLE, IN_SUMMED = 2, 3
 _IN_TABLE, _IN_SUMMED = tl.constexpr(IN_TABLE), tl.constexpr(IN_SUMMED)
 SUM_CELLS = 128
-# From torch 2.9 the old flag, allow_tf32, raises once this new one has been set.
-_HAS_FP32_PRECISION = torch.__version__ >= "2.9"
+# What torch.backends.cuda.matmul reads: "tf32" or True if TF32 is allowed. From torch 2.9 the old
+# flag raises once the new one has been set.
+float32_setting = (
+    functools.partial(torch._C._get_fp32_precision_getter, "cuda", "matmul")
+    if torch.__version__ >= "2.9"
+    else torch._C._get_cublas_allow_tf32
+)
 
 
 @triton.jit
@@ -235,8 +240,3 @@ def matmul_config(
     sizes = (width_in, width_out, block_in, block_out, rows, step, strip, ceil_div(band, step))
     layout = () if product == "outer" else (product == "transposed",)
     return Config((*sizes, gather, precision, *layout), warps, stages)
-
-
-def allows_tf32() -> bool:
-    matmul = torch.backends.cuda.matmul
-    return matmul.fp32_precision == "tf32" if _HAS_FP32_PRECISION else matmul.allow_tf32

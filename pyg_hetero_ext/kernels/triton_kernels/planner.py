@@ -7,7 +7,7 @@ inputs. *Spread* adds the products, and the rows of jobs without weights, to the
 
 import math
 from functools import reduce
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 import torch
@@ -69,9 +69,13 @@ class _Product(NamedTuple):
     scaled: np.ndarray
 
 
-def plan(layout: Layout, topology: "Topology | None", call: Call) -> Program:
+def plan(layout: Layout, topology: "Topology | None", fields: tuple[Any, ...]) -> Program | None:
+    """The program for the ``Call`` of these fields; ``None`` if a matrix has no columns."""
+    call = Call(*fields)
     if call.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
         raise RuntimeError("A CUDA graph cannot capture a first step: run one before capturing")
+    if 0 in layout.widths or any([0 in job.shape for job in layout.jobs]):
+        return None
     return _Planner(layout, topology, call).program
 
 
@@ -116,6 +120,8 @@ class _Planner:
         self.products: dict[str, list[_Product]] = {}
         program.has_values = any(call.has_scale) or call.has_edge_weight
         groups, program.alone = _group(layout, call)
+        for job in program.alone:
+            self._fit_to_blas(job)
         for jobs in groups:
             (self._add_backward if self.backward else self._add_forward)(jobs)
         if not self.backward:
@@ -131,6 +137,21 @@ class _Planner:
         for joined in program.inputs.values():
             joined.flattened = len({*map(row_shapes.__getitem__, joined.firsts)}) > 1
         program.finish(list(self.collects.values()), self.index, call.device)
+
+    def _fit_to_blas(self, job: Job) -> None:
+        call, program, (_, inputs, outputs) = self.call, self.program, job.shape
+        matrix = (outputs, inputs) if job.transposed else (inputs, outputs)
+        shapes = dict.fromkeys(job.weights, (outputs,) if job.reads == ONES else matrix)
+        if job.reads != ONES:
+            shapes[job.source] = (self.rows[job.source], inputs)
+        dtypes = {*map(call.dtypes.__getitem__, shapes)}
+        for at, shape in shapes.items():
+            if call.shapes[at] != shape:
+                program.reshaped[at] = shape
+            # Copies of a gradient take the first weight's dtype if that is wider.
+            differs = call.shapes[at] != shape or dtypes != {call.dtype}
+            if differs and call.needs and call.needs[at]:
+                program.irregular.append(at)
 
     def _add_forward(self, jobs: list[Job]) -> None:
         call, (blocks, inputs, outputs) = self.call, jobs[0].shape

@@ -118,9 +118,13 @@ class Program:
     entries: Entries | None = None
     spreads: dict[str, Sums] = field(default_factory=dict)
     alone: list[Job] = field(default_factory=list)
-    # Weights whose gradients leave the kernels in another shape or dtype than theirs.
+    # The operands of those jobs that cuBLAS needs in another shape.
+    reshaped: dict[int, tuple[int, ...]] = field(default_factory=dict)
+    # Operands whose gradients come out in another shape or dtype than theirs.
     irregular: list[int] = field(default_factory=list)
     has_values: bool = False
+    # The entries' values under the scales that came last.
+    last_values: tuple[Callable[[], object], Tensor] | None = None
     _host_tables: dict[str, np.ndarray] = field(default_factory=dict)
 
     def launch(
