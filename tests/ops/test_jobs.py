@@ -324,9 +324,11 @@ def check_case(backend, device, kind, seed, dtype, stored_dtypes):
     found, to_edges = backend.linear_backward(
         reached, topology, operands, grads, needs, *options, wants_edges
     )
-    for job in reached.jobs:
-        if backend.NAME == "numba" and job.reads == DST_SLOTS and needs[job.source]:
-            found[job.source][len(case.slots[DST]) :] = 0  # It leaves spare rows to the operator.
+    for at in {job.source for job in reached.jobs if job.reads == DST_SLOTS and needs[job.source]}:
+        if backend.NAME == "numba":  # It leaves the rows that no job reads to the operator.
+            used = {job.relation for job in reached.jobs}
+            kept = [row for row, slot in enumerate(case.slots[DST]) if slot[0] in used]
+            found[at][[row for row in range(len(found[at])) if row not in kept]] = 0
     read = {at for job in reached.jobs for at in (job.source, *job.weights)}
     for at, leaf in enumerate(leaves):
         assert_close(found[at], leaf.grad if needs[at] and at in read else None, least)

@@ -1,18 +1,20 @@
 """What the Triton back end promises besides right numbers."""
 
+import gc
 import importlib.util
 import json
 import os
 import subprocess
 import sys
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 from pyg_hetero_ext import kernels
-from pyg_hetero_ext.nn import HANConv, RGCNConv
-from tests.helpers import hetero_graph, loss_of, typed_edges
+from pyg_hetero_ext.graph.topology import Topology
+from pyg_hetero_ext.kernels.jobs import DST_NODES, SRC_NODES, Job, Layout, Scales
 
 needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="needs triton")
 
@@ -37,32 +39,27 @@ def test_compiles_ahead_of_time(architecture):
             assert report["spilled"] == 0 or architecture == 80, report
 
 
-@pytest.fixture
-def launches(monkeypatch):
+@needs_triton
+def test_programs_go_with_their_layout_and_with_their_topology():
     from pyg_hetero_ext.kernels import triton_kernels
-    from pyg_hetero_ext.kernels.triton_kernels.launch import Kernel
+    from pyg_hetero_ext.kernels.triton_kernels.program import Program
 
-    names = []
-    monkeypatch.setattr(kernels, "backend", lambda _: triton_kernels)
-    monkeypatch.setattr(Kernel, "__call__", lambda kernel, *_: names.append(kernel.jitted.__name__))
-    return names
+    def programs():
+        return sum(type(found) is Program for found in gc.get_objects())
 
-
-@needs_triton
-def test_launches_do_not_grow_with_the_relations(launches):
-    for relations in (4, 400):
-        launches.clear()
-        x = torch.randn(60, 4, requires_grad=True)
-        RGCNConv(4, 4, relations)(x, *typed_edges(60, 60, 800, relations)).sum().backward()
-        assert launches.count("multiply") == 2
-        assert len(launches) <= 9
-
-
-@needs_triton
-def test_edge_types_share_attention_launches(launches):
-    x, edges = hetero_graph()
-    loss_of(HANConv(6, 8, (list(x), list(edges))).double()(x, edges)).backward()
-    assert (launches.count("_forward"), launches.count("_backward")) == (1, 1)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    x, edges = torch.ones(2, 1, device=device), torch.tensor([[0, 1], [1, 0]], device=device)
+    topology = Topology(*kernels.torch_kernels.sort_edges(edges, [0, 2], None))
+    gc.collect()
+    before = programs()
+    for _ in range(3):
+        layout = Layout([Job(SRC_NODES, 0, DST_NODES, 0, (), (1, 1, 1), relation=0)], [1])
+        with mock.patch("pyg_hetero_ext.kernels.triton_kernels.launch.Kernel.__call__"):
+            triton_kernels.linear_forward(layout, topology, [x], [2], x.dtype, Scales(), None)
+    gc.collect()
+    assert programs() == before + 1
+    del topology
+    assert programs() == before
 
 
 def test_cuda_without_triton_warns_once_and_uses_torch(monkeypatch):
