@@ -89,7 +89,7 @@ def _without_a_gpu(tally):
 
     def launch(kernel, programs, *_):
         if programs:
-            name = kernel.jitted.__name__
+            name = kernel.jitted.fn.__name__
             tally.launches[name] = tally.launches.get(name, 0) + 1  # += would call Python.
 
     def sort_edges(*args, stubbed=triton_kernels.sort_edges, **kwargs):

@@ -33,7 +33,18 @@ STEPS = {
 }
 # Calls and Python calls.
 BUDGETS = {
-    ("HAN", "known"): (999, 9999),
+    ("HAN", "known"): (183, 309),
+    ("HAN", "Plan"): (181, 306),
+    ("HAN", "new"): (321, 777),
+    ("GAT", "known"): (85, 257),
+    ("GAT", "Plan"): (83, 254),
+    ("GAT", "new"): (160, 682),
+    ("SAGE", "known"): (81, 270),
+    ("SAGE", "Plan"): (79, 267),
+    ("SAGE", "new"): (143, 784),
+    ("RGCNConv", "known"): (29, 101),
+    ("RGCNConv", "Plan"): (26, 98),
+    ("RGCNConv", "new"): (67, 337),
 }
 
 

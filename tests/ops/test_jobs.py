@@ -369,6 +369,17 @@ def test_operands_may_have_other_dtypes(backend, kernel_device, computed, kind, 
     check_case(backend, kernel_device, kind, seed, computed, stored)
 
 
+def test_a_hub_with_more_pieces_and_columns_than_one_program_takes(kernel_device):
+    backend, rng = kernels.backend(kernel_device), random.Random(0)
+    edges = [(0, rng.randrange(3), dst) for dst in [0] * 70 + [1] * 2300 + [3] * 64]
+    topology = sort(backend, kernel_device, edges, 1, False)
+    layout = Layout([Job(SRC_NODES, 0, DST_NODES, 0, (), (1, 130, 130), relation=0)], [130])
+    x = torch.randn(3, 130, device=kernel_device)
+    counts = [[edges.count((0, src, dst)) for src in range(3)] for dst in range(4)]
+    (out,) = backend.linear_forward(layout, topology, [x], [4], x.dtype, Scales(), None)
+    assert_close(out, torch.tensor(counts).double() @ x.double().cpu(), x.dtype)
+
+
 def test_each_call_takes_its_own_scales(backend, kernel_device):
     topology = sort(backend, kernel_device, [(0, 0, 1), (0, 1, 1), (0, 1, 0)], 1, False)
     layout = Layout([Job(SRC_NODES, 0, DST_NODES, 0, (), (1, 1, 1), relation=0)], [1])

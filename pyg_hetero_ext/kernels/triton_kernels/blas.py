@@ -76,13 +76,14 @@ def backward(
         if not wanted:
             continue
         own = operands[wanted[0]].dtype
+        wider = own if own.itemsize > dtype.itemsize else dtype
         if job.reads == ONES:
-            outer = grad.sum(0, dtype=None if own is dtype else torch.promote_types(own, dtype))
+            outer = grad.sum(0, dtype=wider)
         else:
             x = operands[job.source].to(dtype)
             outer = torch.mm(grad.t(), x) if job.transposed else torch.mm(x.t(), grad)
         if len(wanted) > 2:
-            copies = torch.stack([outer.to(torch.promote_types(own, dtype))] * len(wanted)).unbind()
+            copies = torch.stack([outer.to(wider)] * len(wanted)).unbind()
         else:
             copies = (outer, outer.clone()) if wanted[1:] else (outer,)
         for at, copy in zip(wanted, copies):
