@@ -33,18 +33,18 @@ STEPS = {
 }
 # Calls and Python calls.
 BUDGETS = {
-    ("HAN", "known"): (183, 309),
-    ("HAN", "Plan"): (181, 306),
-    ("HAN", "new"): (321, 777),
-    ("GAT", "known"): (85, 257),
-    ("GAT", "Plan"): (83, 254),
-    ("GAT", "new"): (160, 682),
-    ("SAGE", "known"): (81, 270),
-    ("SAGE", "Plan"): (79, 267),
-    ("SAGE", "new"): (143, 784),
-    ("RGCNConv", "known"): (29, 101),
-    ("RGCNConv", "Plan"): (26, 98),
-    ("RGCNConv", "new"): (67, 337),
+    ("HAN", "known"): (183, 285),
+    ("HAN", "Plan"): (181, 282),
+    ("HAN", "new"): (321, 741),
+    ("GAT", "known"): (84, 241),
+    ("GAT", "Plan"): (82, 238),
+    ("GAT", "new"): (159, 658),
+    ("SAGE", "known"): (80, 245),
+    ("SAGE", "Plan"): (78, 242),
+    ("SAGE", "new"): (142, 743),
+    ("RGCNConv", "known"): (29, 89),
+    ("RGCNConv", "Plan"): (26, 86),
+    ("RGCNConv", "new"): (67, 315),
 }
 
 
