@@ -36,6 +36,7 @@ def record_launches():
     launches = {}
 
     def record(kernel, programs, tensors, scalars, config):
+        assert {type(number) for number in (programs, *scalars)} == {int}  # The launcher needs it.
         types = (*(POINTERS[t.dtype] for t in tensors), *("i32" for _ in scalars))
         launches[kernel, types, config] = None
 

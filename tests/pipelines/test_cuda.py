@@ -125,9 +125,9 @@ def test_cuda_does_not_recompile_for_another_size():
 
     def binaries():
         kernels = (
-            matmul._matmul,
-            matmul._outer,
-            sparse._spmm,
+            matmul.multiply,
+            matmul.outer,
+            sparse.sum_rows,
             attention._forward,
             attention._backward,
         )
