@@ -5,6 +5,7 @@ parameters get ``None``, as they do in PyG.
 """
 
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -13,12 +14,14 @@ from torch.autograd import Function, forward_ad
 
 from pyg_hetero_ext.ops.operator import Call, Grads
 
+_requires_grad = attrgetter("requires_grad")
+
 
 def run(call: Call, operands: Sequence[Tensor]) -> Sequence[Tensor]:
     """The call's outputs. Eager code skips the dispatcher, which costs more than small kernels."""
     if torch._C._is_tracing() or forward_ad._current_level >= 0:
         _refuse_unseen(operands)
-    if torch.is_grad_enabled() and torch._C._any_requires_grad(*operands):
+    if torch.is_grad_enabled() and any(map(_requires_grad, operands)):
         return _apply(call, *operands)
     return call.forward(operands)[0]
 
