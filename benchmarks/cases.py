@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from typing import NamedTuple
 
 from torch_geometric.typing import WITH_PYG_LIB, WITH_SEGMM
@@ -148,12 +149,25 @@ def _wide():
             )
     dense = partial(graphs.synthetic_schema, 3, 6, 10_000, 60_000, 256)
     steps = [(name, "dense features, 256", dense) for name in ("han", "sage")]
+    for share in (3, 7):
+        words = partial(graphs.synthetic_schema, 3, 6, 5000, 20_000, 2000, share / 100)
+        steps += [(name, f"bags of words, {share}% non-zeros", words) for name in ("han", "sage")]
     if WITH_PYG_LIB:
         batch = ("a new sampled batch", graphs.sampled_batch)
         steps += [(name, *batch) for name in ("han", "gat", "sage")]
     for name, title, load in steps:
         step = _step(f"{name.upper()} step, {title}", name, None, load=load)
         cases.append(step._replace(group="wide"))
+    return cases
+
+
+def _small():
+    cases = []
+    for layer, types, is_new in product(("SAGE", "GAT"), (6, 60), (False, True)):
+        load = partial(graphs.synthetic_schema, 3 if types == 6 else 20, types, 8, 10, 16)
+        title = f"HeteroConv of {layer}, {types} edge types" + ", new graph" * is_new
+        build = _bind(layers.small_graphs, load, layer, is_new)
+        cases.append(Case("small", title, build, ["ours", "PyG"]))
     return cases
 
 
@@ -175,6 +189,7 @@ def cpu_cases():
         _step("SAGE, synthetic, 200 edge types, targets", "sage", None, True, many),
         _step("GAT, synthetic, 200 edge types, targets", "gat", None, True, many),
         *_wide(),
+        *_small(),
     ]
     for millions in (0.5, 1, 2, 5):
         load = partial(graphs.synthetic, int(millions * 50_000), int(millions * 1e6), 20, True)

@@ -121,10 +121,12 @@ def synthetic(nodes, edges, relations, hubs=False):
     return _sorted(torch.stack([draw(nodes), draw(nodes)]), draw(relations), nodes, relations)
 
 
-def synthetic_schema(node_types, edge_types, nodes, edges, width):
+def synthetic_schema(node_types, edge_types, nodes, edges, width, density=1):
     generator, data = torch.Generator().manual_seed(0), HeteroData()
     for kind in range(node_types):
         data[f"n{kind}"].x = torch.randn(nodes, width, generator=generator)
+        if density < 1:  # A bag of words.
+            data[f"n{kind}"].x = (torch.rand(nodes, width, generator=generator) < density).float()
     for at in range(edge_types):
         src = int(torch.randint(node_types, (), generator=generator))
         index = torch.randint(nodes, (2, edges), generator=generator)

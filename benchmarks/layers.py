@@ -1,6 +1,7 @@
 """Contenders for one layer or operator. Each builder takes the device and dtype last."""
 
-from itertools import accumulate
+import copy
+from itertools import accumulate, cycle
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,7 @@ from torch_geometric import nn as pyg
 
 from benchmarks.measure import Trial, parameter_shapes, seeded
 from pyg_hetero_ext import nn as ours
+from pyg_hetero_ext.graph import cache
 from pyg_hetero_ext.ops import segment_matmul
 
 
@@ -161,6 +163,26 @@ def gat(contender, load, heads, channels, device, dtype):
     conv = (ours if contender == "ours" else pyg).GATConv(64, channels, heads).to(device, dtype)
     x = seeded("x", nodes, 64, like=conv.bias).requires_grad_()
     return Trial(conv, lambda: conv(x, edge_index), (x,))
+
+
+def small_graphs(contender, load, layer, is_new, device, dtype):
+    """``HeteroConv`` of "SAGE" or "GAT", of width 16, where only the host's work counts."""
+    data = load().data.to(device)
+    convs = {
+        kind: pyg.SAGEConv(16, 16) if layer == "SAGE" else pyg.GATConv(16, 16, add_self_loops=False)
+        for kind in data.edge_types
+    }
+    conv = (ours if contender == "ours" else pyg).HeteroConv(convs).to(device, dtype)
+    x = {kind: t.to(dtype, copy=True).requires_grad_() for kind, t in data.x_dict.items()}
+    # More graphs than the cache holds, so each is new when its turn comes.
+    copies = range(2 * cache.MAX_GRAPHS if is_new else 1)
+    graphs = cycle([copy.deepcopy(data.edge_index_dict) for _ in copies])
+
+    def forward():
+        out = conv(x, next(graphs))
+        return torch.cat([out[kind] for kind in x])
+
+    return Trial(conv, forward, tuple(x.values()))
 
 
 class _PerTypeRGCN(ours.HeteroRGCNConv):

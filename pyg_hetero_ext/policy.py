@@ -38,7 +38,7 @@ class Policy:
 
 NUMBA = Policy(
     256,
-    1024,
+    2**14,
     scan_from=2**19,
     compare_apart_from=2**16,
     largest_weight=2**19,

@@ -2,15 +2,17 @@
 
 import weakref
 from itertools import chain
-from operator import attrgetter
+from operator import attrgetter, eq
 from typing import Any
 
+from torch import Tensor
 from torch.nn import Module
 from torch.nn.parameter import is_lazy
 
 # The attribute of a layer that holds its schedule, which is no part of the layer's state.
 SCHEDULE = "_schedule"
-_layout_of = attrgetter("dtype", "shape", "device")
+_dtype_of, _shape_of = attrgetter("dtype"), attrgetter("shape")
+_device_of = Tensor.get_device
 
 
 class Guard:
@@ -34,7 +36,7 @@ class Guard:
         self.parameters = list(chain.from_iterable(self.parameter_tables))
         self.ids = list(map(id, self.parameters))
         self.sized = [p for p in self.parameters if p is not None and not is_lazy(p)]
-        self.layouts = list(map(_layout_of, self.sized))
+        self.layouts = [list(map(read, self.sized)) for read in (_dtype_of, _shape_of, _device_of)]
 
     def holds(self, owner: Module) -> bool:
         try:
@@ -44,7 +46,10 @@ class Guard:
                 and self.tables == self.copies
                 and not any(self.no_hooks)
                 and list(map(id, chain.from_iterable(self.parameter_tables))) == self.ids
-                and list(map(_layout_of, self.sized)) == self.layouts
+                and list(map(_dtype_of, self.sized)) == self.layouts[0]
+                # One shape at a time, since many would wake the garbage collector.
+                and all(map(eq, map(_shape_of, self.sized), self.layouts[1]))
+                and list(map(_device_of, self.sized)) == self.layouts[2]
             )
         except (RuntimeError, ValueError):  # A tensor or an array was replaced, and compared.
             return False

@@ -1,7 +1,7 @@
 """Edge softmax and weighted sum, one row of the adjacency at a time.
 
 A vector holds one edge's weights for all heads. A row's weights wait in a worker's scratch space
-while each head sums its values; rows are short, because hubs come cut into pieces.
+while each head sums its values; the longest rows come cut into pieces.
 """
 
 import math
@@ -34,7 +34,7 @@ from pyg_hetero_ext.kernels.numba_kernels.simd import (
     store,
     sum_lanes,
 )
-from pyg_hetero_ext.kernels.numba_kernels.sparse import fetch_row, first_row, row_work
+from pyg_hetero_ext.kernels.numba_kernels.sparse import LONGEST_SUM, fetch_row, first_row, row_work
 from pyg_hetero_ext.kernels.numba_kernels.threads import count_tasks
 from pyg_hetero_ext.kernels.softmax import (
     MIX_FIRST,
@@ -43,6 +43,8 @@ from pyg_hetero_ext.kernels.softmax import (
     Logits,
     Softmax,
 )
+
+_AHEAD = 8  # Entries; most rows are too short to wait for their own.
 
 
 @helper
@@ -73,14 +75,17 @@ def _sum_strip(
     strip: Any, first: int, out: Floats, table: Floats, width: int, col: Ints, weights: Floats,
     count: int, scale: Any,
 ) -> None:  # fmt: skip
-    step, cells = lanes(table), table + first
-    even = odd = full(0, strip)  # Two sums, so that an addition need not wait for the last.
-    for at in range(0, count - 1, 2):
-        even = even + load(cells + col[at] * width, strip) * weights[at * step]
-        odd = odd + load(cells + col[at + 1] * width, strip) * weights[at * step + step]
-    if count & 1:
-        even = even + load(cells + col[count - 1] * width, strip) * weights[count * step - step]
-    store(out + first, (even + odd) * scale, strip)
+    step, cells, total = lanes(table), table + first, full(0, strip)
+    for start in range(0, count, LONGEST_SUM):
+        stop = min(start + LONGEST_SUM, count)
+        even = odd = full(0, strip)  # Two sums, so that an addition need not wait for the last.
+        for at in range(start, stop - 1, 2):
+            even = even + load(cells + col[at] * width, strip) * weights[at * step]
+            odd = odd + load(cells + col[at + 1] * width, strip) * weights[at * step + step]
+        if (stop - start) & 1:
+            even = even + load(cells + col[stop - 1] * width, strip) * weights[stop * step - step]
+        total = total + (even + odd)
+    store(out + first, total * scale, strip)
 
 
 _weighted_sum = over_strips(_sum_strip)
@@ -92,10 +97,13 @@ def _sum_and_dot_strip(
     count: int, own: Floats, dots: Floats,
 ) -> None:  # fmt: skip
     step, total, factor = lanes(table), full(0, strip), load(own + first, strip)
-    for at in range(count):
-        row = load(table + (col[at] * width + first), strip)
-        total, part = total + row * weights[at * step], sum_lanes(row * factor)
-        dots[at * step] += part
+    for start in range(0, count, LONGEST_SUM):
+        part = full(0, strip)
+        for at in range(start, min(start + LONGEST_SUM, count)):
+            row = load(table + (col[at] * width + first), strip)
+            part = part + row * weights[at * step]
+            dots[at * step] += sum_lanes(row * factor)
+        total = total + part
     store(out + first, total, strip)
 
 
@@ -115,25 +123,28 @@ def _forward(
     scales, everything = scratch + worker * scratch_size, span(values, unit)
     weights = scales + unit
     start, stop = first_row(task, tasks, ptr, num_rows), first_row(task + 1, tasks, ptr, num_rows)
+    last = ptr[num_rows] - 1
     for head in range(0, num_heads, unit):
         heads = span(values, num_heads - head)
         for row in range(start, stop):
             first, count, cell = ptr[row], ptr[row + 1] - ptr[row], row * num_heads + head
             own, largest = load(of_dst + cell, heads), full(-math.inf, heads)
             for at in range(count):
-                fetch_row(values + col[first + at] * width, width)
+                fetch_row(values + col[min(first + at + _AHEAD, last)] * width, width)
                 ends = own + load(of_src + (col[first + at] * num_heads + head), heads)
                 logit = _logit(ends, of_edge, edge + (first + at), num_heads, head, heads, slope)[0]
                 store(weights + at * unit, logit, everything)
                 largest = if_less(largest, logit, logit, largest)
-            mass = full(0, heads)
+            mass = done = full(0, heads)
             for at in range(count):
                 weight = exp(load(weights + at * unit, everything) - largest)
                 mass = mass + weight
+                if at % LONGEST_SUM == LONGEST_SUM - 1:
+                    done, mass = done + mass, full(0, heads)
                 if given(keys):
                     weight = _dropped(weight, edge[first + at], keys, threshold, head, heads)
                 store(weights + at * unit, weight, everything)
-            mass = if_less(mass, 1, 1, mass)
+            mass = if_less(done + mass, 1, 1, done + mass)
             store(peak + cell, largest, heads)
             store(total + cell, mass, heads)
             store(scales, rescale / mass, everything)
@@ -160,13 +171,14 @@ def _backward(
     for cell in range(num_cols * num_heads):
         own_to_dst[cell] = 0
     start, stop = first_row(task, tasks, ptr, num_rows), first_row(task + 1, tasks, ptr, num_rows)
+    last = ptr[num_rows] - 1
     for head in range(0, num_heads, unit):
         heads = span(values, num_heads - head)
         for row in range(start, stop):
             first, count, cell = ptr[row], ptr[row + 1] - ptr[row], row * num_heads + head
             own = load(of_src + cell, heads)
             for at in range(count):
-                fetch_row(grad + col[first + at] * width, width)
+                fetch_row(grad + col[min(first + at + _AHEAD, last)] * width, width)
                 far = col[first + at] * num_heads + head
                 ends, number = load(of_dst + far, heads) + own, edge + (first + at)
                 logit, raw = _logit(ends, of_edge, number, num_heads, head, heads, slope)
@@ -182,7 +194,7 @@ def _backward(
                 place, table = (cell + lane) * channels, grad + (head + lane) * channels
                 terms = (to_values + place, table, width, col + first, kept + lane, count)
                 _weighted_sum_and_dots(values, channels, (*terms, values + place, dots + lane))
-            change = full(0, heads)
+            change = done = full(0, heads)
             for at in range(count):
                 here = at * unit
                 to_logit = load(dots + here, everything) * load(kept + here, everything)
@@ -194,9 +206,11 @@ def _backward(
                 at_peak = if_less(0 - load(peak + far, heads), 0, 1, full(slope, heads))
                 term = to_logit * (load(slopes + here, everything) - at_peak)
                 store(own_to_dst + far, load(own_to_dst + far, heads) + term, heads)
+                if at % LONGEST_SUM == LONGEST_SUM - 1:
+                    done, change = done + change, full(0, heads)
                 if given(to_edge):
                     store(to_edge + (edge[first + at] * num_heads + head), to_raw, heads)
-            store(to_src + cell, change, heads)
+            store(to_src + cell, done + change, heads)
 
 
 def _launch(

@@ -37,7 +37,7 @@ from pyg_hetero_ext.kernels.numba_kernels.transpose import transpose
 # place in the buffer. That of a target is its first block of rows.
 _SIDE, _START, _COUNT, _BEFORE, _PER_SLOT, _PLACE, PLAN_SIZE = range(7)
 MULTIPLY, SPREAD = range(2)
-_BLOCK_CELLS = 2**16
+_BLOCK_CELLS = 2**17
 
 
 @helper
@@ -122,7 +122,7 @@ def plan(_: int, __: int, call_at: int) -> None:
         count, blocks[at] = rows[target[p.TARGET_ROWS]], call[NUM_BLOCKS]
         call[SPREAD_WORK] += count * target[p.WIDTH] // 16
         # At least a few blocks, so that threads can share a small result with many edges.
-        call[NUM_BLOCKS] += max(count * target[p.WIDTH] // _BLOCK_CELLS + 1, min(count // 128, 4))
+        call[NUM_BLOCKS] += max(count * target[p.WIDTH] // _BLOCK_CELLS + 1, min(count // 128, 8))
     blocks[call[NUM_TARGETS]] = call[NUM_BLOCKS]
 
 
@@ -265,9 +265,12 @@ def _multiply(
                 sums, a, width_in, _sparse(addresses[item[p.OTHER]], work), node, first, last
             )
         elif writes == ONES:
-            for row in range(rows):
-                _combine(right, a + row * width_in, width_in, row > 0)
-            _combine(total, right, width_in, first > start)
+            for column in range(0, width_in, lanes(a)):
+                strip = span(a, width_in - column)
+                part = full(0, strip)
+                for row in range(rows):
+                    part = part + load(a + (row * width_in + column), strip)
+                write(total + column, part, strip, first > start)
         else:
             b = _form(call, right, writes, side, other, width_out, no, first, last)
             ends = ((a, width_in, block_in), (b, width_out, block_out))
@@ -343,8 +346,11 @@ def _spread_item(
     reads, side, add = item[p.READS], item[p.WRITES], boolean(True)
     if reads == ONES:
         bias = _weight(call, item, room, width)
-        for row in range(start, stop):
-            _combine(out + row * width, bias, width, add)
+        for first in range(0, width, lanes(out)):
+            strip = span(out, width - first)
+            term = load(bias + first, strip)
+            for row in range(start, stop):
+                write(out + (row * width + first), term, strip, add)
         return
     buffered = item[p.GOES] == p.BUFFER
     x = at_address(call[HEADER_SIZE + item[p.INPUT]], work)

@@ -32,7 +32,7 @@ from pyg_hetero_ext.kernels.numba_kernels.simd import (
 from pyg_hetero_ext.kernels.numba_kernels.threads import count_tasks
 from pyg_hetero_ext.policy import NUMBA as POLICY
 
-_LONGEST_SUM = POLICY.longest_sum  # Compiled in.
+LONGEST_SUM = POLICY.longest_sum  # Compiled in.
 _ROW_COST, _AHEAD = 2, 12
 
 
@@ -55,25 +55,43 @@ def row_work(matrix: Csr, width: int) -> int:
 
 
 @helper
+def _entry(x: Floats, width: int, entries: Any, entry: int, factor: Any) -> Any:
+    """An entry's row of ``x``, that of a later entry to fetch ahead, and its factor."""
+    _, col, via, value, col_scale, edge, weight, last = entries
+    row, ahead = col[entry], col[min(entry + _AHEAD, last)]
+    if given(col_scale):
+        factor *= col_scale[row]
+    if given(via):
+        row, ahead = via[row], via[ahead]
+    if given(value):
+        factor *= value[entry]
+    if given(weight):
+        factor *= weight[edge[entry]]
+    return x + row * width, x + ahead * width, factor
+
+
+@helper
+def _copy_row(target: Floats, source: Any, width: int, add: bool) -> None:
+    row, ahead, factor = source
+    for first in range(0, width, lanes(row)):
+        strip = span(row, width - first)
+        prefetch(ahead + first)
+        write(target + first, load(row + first, strip) * factor, strip, add)
+
+
+@helper
 def _sum_strip(
     strip: Any, first: int, out: Any, x: Floats, width: int, entries: Any, start: int, stop: int
 ) -> None:
-    (target, scale, add), (_, col, via, value, col_scale, edge, weight, last) = out, entries
+    target, scale, add = out
     total = lost = full(0, strip)
     while True:
-        part, end = lost, min(start + _LONGEST_SUM, stop)
+        part, end = lost, min(start + LONGEST_SUM, stop)
         for entry in range(start, end):
-            row, ahead = col[entry], col[min(entry + _AHEAD, last)]
-            factor = scale * col_scale[row] if given(col_scale) else scale
-            if given(via):
-                row, ahead = via[row], via[ahead]
+            row, ahead, factor = _entry(x + first, width, entries, entry, scale)
             for line in range(0, lanes(strip), 16):
-                prefetch(x + (ahead * width + first + line))
-            if given(value):
-                factor *= value[entry]
-            if given(weight):
-                factor *= weight[edge[entry]]
-            part = part + load(x + (row * width + first), strip) * factor
+                prefetch(ahead + line)
+            part = part + load(row, strip) * factor
         if end == stop:
             write(target + first, total + part, strip, add)
             return
@@ -99,8 +117,11 @@ def sum_rows(out: Any, x: Floats, width: int, entries: Any, start: int, stop: in
     (cells, place, scale, add), ptr = out, entries[0]
     for row in range(start, stop):
         target = cells + (place[row] if given(place) else row - start) * width
-        result = (target, scale[row] if given(scale) else one(x), add)
-        _sum_strips(x, width, (result, x, width, entries, int64(ptr[row]), int64(ptr[row + 1])))
+        factor, first, end = scale[row] if given(scale) else one(x), int64(ptr[row]), ptr[row + 1]
+        if end == first + 1:  # Most slots of a graph with many relations have one edge.
+            _copy_row(target, _entry(x, width, entries, first, factor), width, add)
+        else:
+            _sum_strips(x, width, ((target, factor, add), x, width, entries, first, int64(end)))
 
 
 @routine
@@ -110,12 +131,9 @@ def copy_rows(out: Any, x: Floats, width: int, pick: Ints, start: int, stop: int
     for row in range(start, stop):
         target = cells + (place[row] if given(place) else row - start) * width
         source = x + (pick[row] if given(pick) else row) * width
-        ahead = x + pick[min(row + _AHEAD, stop - 1)] * width if given(pick) else source
-        factor = scale[row] if given(scale) else one(x)
-        for first in range(0, width, lanes(x)):
-            strip = span(x, width - first)
-            prefetch(ahead + first)
-            write(target + first, load(source + first, strip) * factor, strip, add)
+        later = min(row + _AHEAD, stop - 1)
+        ahead = x + (pick[later] if given(pick) else later) * width
+        _copy_row(target, (source, ahead, scale[row] if given(scale) else one(x)), width, add)
 
 
 @Kernel
