@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Sequence
-from operator import attrgetter
+from itertools import compress, count, repeat
+from operator import attrgetter, is_not
 from types import ModuleType
 from typing import Any, ClassVar
 
@@ -149,13 +150,13 @@ class Call:
         if (context := _context(self.device)) is not None:
             with context:
                 return self.backward(operands, saved, grads, needs)
-        live = tuple([grad is not None for grad in grads])
+        live = tuple(map(is_not, grads, repeat(None)))
         needs = self.operator.reached(live, needs)
         if True not in needs:
             return [None] * len(needs)
         sparse = self.sparse and {at: x for at, x in self.sparse.items() if not needs[at]}
-        given = iter(self._prepared([grad for grad in grads if grad is not None], {}))
-        grads = [next(given) if alive else None for alive in live]
+        given = self._prepared(list(compress(grads, live)), {})
+        grads = list(map(dict(zip(compress(count(), live), given)).get, range(len(live))))
         operands = self._prepared(operands, sparse)
         return self.operator.backward(self, operands, saved, grads, live, needs)
 
