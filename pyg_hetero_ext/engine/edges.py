@@ -13,7 +13,7 @@ from pyg_hetero_ext.graph.wiring import Wire, Wiring
 from pyg_hetero_ext.kernels.dense import sum_dtype
 from pyg_hetero_ext.kernels.jobs import DST, SRC
 from pyg_hetero_ext.ops.library import apply
-from pyg_hetero_ext.tracing import is_traced
+from pyg_hetero_ext.tracing import constant, is_traced
 
 
 def edge_argument(edge_type: Any) -> Any:
@@ -28,7 +28,9 @@ class Edges:
     tensors: list[Tensor]
     sized: list[Any]
 
-    def __init__(self, scope: object = None) -> None:
+    def __init__(self, scope: object = None, symmetric: Tensor | None = None) -> None:
+        """``symmetric`` has the coefficients of ``"sym"``, if more edges count than these."""
+        self.symmetric = symmetric
         self.wires, self.tensors, self.sized = [], [], []
         self.scope, self.num_types, self.num_edges = scope, 0, 0
         self.sorted_side: int | None = None
@@ -69,7 +71,7 @@ class Edges:
     def add_types(self, edge_type: Tensor, num_types: int) -> None:
         """Splits the only adjacency into relations."""
         self.tensors.append(edge_type)
-        self.num_types, self.sorted_side = num_types, None
+        self.num_types, self.sorted_side = constant(num_types), None
 
     def nodes(self, side: int) -> Tensor | int:
         """What ``add`` was given for that end of the first adjacency."""
@@ -99,5 +101,9 @@ class Edges:
         self, norm: str, dtype: torch.dtype, weight: Tensor | None = None, groups: Any = ()
     ) -> Tensor:
         """Each edge's normalisation, which is yet to meet its ``weight``; see ``norms.scales``."""
+        if norm == "sym" and self.symmetric is not None:
+            return self.symmetric
         operands = [weight] if weight is not None and norm == "sym" else []
-        return self._ask("coefficients", (norm, groups, bool(operands)), operands, sum_dtype(dtype))
+        return self._ask(
+            "coefficients", (norm, groups, len(operands) > 0), operands, sum_dtype(dtype)
+        )

@@ -46,6 +46,7 @@ class _Record:
         self.tensor_places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Tensor)]
         self.plan_places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, Plan)]
         self.plan_forms = [leaves[at].form for at in self.plan_places]
+        self.has_types = any(leaves[at].edge_type is not None for at in self.plan_places)
         self.calls: list[_Replayed] = []
         self.constants: list[Tensor] = []
 
@@ -56,8 +57,8 @@ class _Record:
             if list(map(_plan_form_of, plans)) != self.plan_forms:
                 return None
             found += map(_edge_index_of, plans)
-            if "typed" in self.plan_forms:
-                found += [plan.edge_type for plan in plans if plan.form == "typed"]
+            if self.has_types:
+                found += [plan.edge_type for plan in plans if plan.edge_type is not None]
         return found
 
     def signature(self, tensors: list[Tensor]) -> tuple[Any, ...] | None:

@@ -68,6 +68,7 @@ class Step:
 
     def target(self, group: Hashable, member: Any, nodes: Tensor | int, width: int) -> int:
         """The output that ``member`` adds to. A group gets one for each width."""
+        width = constant(width)
         key = (group, width)
         if key not in self._targets:
             self._targets[key], self.members[key] = len(self.outputs), []

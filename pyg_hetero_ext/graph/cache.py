@@ -30,11 +30,12 @@ _Place = tuple[int, int]  # A tensor's address and its number of elements.
 
 @dataclass(eq=False)
 class Entry:
-    """``places`` says which relation each tensor is, if each is exactly one."""
+    """``places`` has each relation's edge index, or the only one and its types; or is empty."""
 
     topology: Topology
     copy: Tensor | None
-    places: dict[_Place, int]
+    places: tuple[_Place, ...]
+    is_typed: bool = False
     scope: object = None
     watchers: list[weakref.ref] = field(default_factory=list)
 
@@ -70,11 +71,14 @@ def size() -> int:
     return len(_recent) + len(_of_plans)
 
 
+def _places_of(tensors: Sequence[Tensor]) -> tuple[_Place, ...]:
+    return tuple(zip(map(Tensor.data_ptr, tensors), map(Tensor.numel, tensors)))
+
+
 def freeze(tensors: Sequence[Tensor], topology: Topology, typed: bool) -> Entry:
     """Registers a ``Plan``'s tensors, which nobody edits, for as long as the result lives."""
-    places = [(tensor.data_ptr(), tensor.numel()) for tensor in tensors]
-    entry = Entry(topology, None, {place: -1 if typed else at for at, place in enumerate(places)})
-    _frozen.update({place: entry for place in places if place[1]})
+    entry = Entry(topology, None, _places_of(tensors), typed)
+    _frozen.update({place: entry for place in entry.places if place[1]})
     return entry
 
 
@@ -163,8 +167,8 @@ def _make(
             topology = wiring.build(tensors, joined, loops, sorted_side)
         if topology is None:
             raise wiring.refuse(tensors, sizes)
-    by_place = dict(zip(places, range(len(places)))) if is_simple and not wiring.num_types else {}
-    return Entry(topology, None if is_frozen else joined, by_place)
+    own = places if is_simple and not wiring.num_types else ()
+    return Entry(topology, None if is_frozen else joined, own)
 
 
 def _keep(key: Hashable, entry: Entry, tensors: Sequence[Tensor]) -> None:
@@ -182,10 +186,15 @@ def _keep(key: Hashable, entry: Entry, tensors: Sequence[Tensor]) -> None:
 
 def _from_parent(parent: Entry | None, wiring: Wiring, places: Sequence[_Place]) -> Topology | None:
     """The topology of some of another graph's relations, which is sorted already."""
-    if parent is None or not all(map(parent.places.__contains__, places)):
+    if parent is None or parent.is_typed != bool(wiring.num_types):
         return None
-    topology, relations = parent.topology, tuple(map(parent.places.__getitem__, places))
-    if wiring.num_types:
-        fits = relations == (-1, -1) and topology.num_relations <= wiring.num_types
+    topology, count = parent.topology, parent.topology.num_relations
+    if parent.is_typed:
+        fits = places == parent.places and count <= wiring.num_types
         return topology.padded(wiring.num_types) if fits else None
-    return None if -1 in relations else topology.select(relations, True)
+    if places == parent.places:
+        return topology
+    # Empty tensors all look alike. They become one more relation, after the parent's.
+    numbers = dict(zip(parent.places, range(count)))
+    relations = tuple([numbers.get(place, -1) if place[1] else count for place in places])
+    return None if -1 in relations else topology.padded(count + 1).select(relations, True)

@@ -136,8 +136,6 @@ class Topology:
 
         With ``renumber``, the edges count as given end to end; else they keep their numbers.
         """
-        if relations == tuple(range(self.num_relations)):
-            return self.with_index(self.index)
         old = (self.edge_starts, *self.starts)
         sizes = [[row[r + 1] - row[r] for r in relations] for row in old]
         new = [[0, *accumulate(row)] for row in sizes]

@@ -1,6 +1,7 @@
 """Layers and converters. Names that PyG also has are drop-ins for PyG's."""
 
 from pyg_hetero_ext.engine.terms import AttentionTerm, LinearTerm
+from pyg_hetero_ext.graph.hops import layer_plans
 from pyg_hetero_ext.graph.plan import Plan
 from pyg_hetero_ext.nn import pyg_rules  # noqa: F401
 from pyg_hetero_ext.nn.convert import HeteroModel, to_hetero
@@ -29,6 +30,7 @@ __all__ = [
     "Plan",
     "RGCNConv",
     "SemanticAttention",
+    "layer_plans",
     "layer_targets",
     "register_rule",
     "to_hetero",

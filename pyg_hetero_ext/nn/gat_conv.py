@@ -18,6 +18,7 @@ from pyg_hetero_ext.engine.terms import AttentionTerm
 from pyg_hetero_ext.graph.formats import read_adjacency
 from pyg_hetero_ext.graph.plan import Plan
 from pyg_hetero_ext.nn.base import FusedConv
+from pyg_hetero_ext.nn.blocks import bipartite, hop_of, kept_rows
 from pyg_hetero_ext.nn.gat_term import count_nodes, explicit_edges, gat_term, why_not_fused
 from pyg_hetero_ext.nn.lazy import new_parameter
 from pyg_hetero_ext.nn.linear import apply_linear
@@ -122,6 +123,8 @@ class GATConv(FusedConv):
             return_attention_weights: also return ``(edges, alpha)``, self-loops included; for a
                 ``SparseTensor``, the matrix with ``alpha`` as its values.
         """
+        if hop_of(edge_index) is not None:
+            x, edge_attr = bipartite(x, edge_index), kept_rows("edge_attr", edge_attr, edge_index)
         given = (x, edge_index, edge_attr, size)
         if not return_attention_weights:
             return self._schedule.run(self, self._convolve, given)

@@ -51,10 +51,8 @@ def explicit_edges(
     check_ranges([("edge_index", "node", src, counts[0]), ("edge_index", "node", dst, counts[1])])
     edge_index = unplanned(edge_index)
     is_matrix = utils.is_sparse(edge_index)
-    # As in PyG, a torch matrix's plain values are no attributes: it cannot be without them.
-    values, is_optional = adjacency.values, isinstance(edge_index, SparseTensor)
-    if edge_attr is None and values is not None and (values.dim() > 1 or is_optional):
-        edge_attr = values
+    if edge_attr is None and adjacency.values is not None and adjacency.values.dim() > 1:
+        edge_attr = adjacency.values
     if edge_attr is not None and conv.lin_edge is not None:
         edge_attr = check_edge_attr(edge_attr, adjacency)
     if not conv.add_self_loops:

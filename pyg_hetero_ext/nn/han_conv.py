@@ -29,6 +29,7 @@ from pyg_hetero_ext.graph.formats import read_adjacency
 from pyg_hetero_ext.graph.plan import plan_each, unplanned
 from pyg_hetero_ext.nn import schema
 from pyg_hetero_ext.nn.base import FusedConv, Routing
+from pyg_hetero_ext.nn.blocks import destinations, hop_of
 from pyg_hetero_ext.nn.hooks import has_hooks
 from pyg_hetero_ext.nn.keys import TypeDict, type_keys
 from pyg_hetero_ext.nn.lazy import new_parameter
@@ -168,12 +169,16 @@ class HANConv(FusedConv):
                 forms in which they are returned.
             return_attention_weights: also return, last, the ``AttentionWeights``.
         """
+        hop = hop_of(edge_index_dict)
+        own = None if hop is None else destinations("x_dict", x_dict, hop.rows)
         returns = (return_semantic_attention_weights, return_attention_weights)
         if batch_dict is None and semantic_weights_dict is None and not any(returns):
-            out_dict = self._schedule.run(self, self._convolve, (x_dict, edge_index_dict))
+            out_dict = self._schedule.run(self, self._convolve, (x_dict, own, edge_index_dict))
             return self.masks.tie(out_dict, x_dict)
+        if hop is not None and batch_dict is not None:
+            batch_dict = destinations("batch_dict", batch_dict, hop.rows)
         tape = Tape()
-        hidden, relations = self._prepare(tape, x_dict, edge_index_dict)
+        hidden, relations = self._prepare(tape, x_dict, own, edge_index_dict)
         z, weights = self._attend(tape, relations, edge_index_dict, return_attention_weights)
         out_dict, by_node_type = self._weigh(hidden, z, batch_dict, semantic_weights_dict)
         semantic = {
@@ -202,24 +207,37 @@ class HANConv(FusedConv):
         return (alpha.unsqueeze(2).to(x_j.dtype) * x_j).flatten(1)
 
     def _prepare(
-        self, tape: Tape, x_dict: Mapping[NodeType, Tensor], edge_index_dict: Mapping[EdgeType, Any]
+        self,
+        tape: Tape,
+        x_dict: Mapping[NodeType, Tensor],
+        own: Any,
+        edge_index_dict: Mapping[EdgeType, Any],
     ) -> tuple[dict[NodeType, Tensor], list[Relation]]:
-        """The projected features of the targets, and a term for each edge type."""
+        """The projected features of the targets, and a term for each edge type.
+
+        ``own`` has the destinations' features, if those are only some of the rows.
+        """
         schema.check_edge_types(
             "edge_index_dict", edge_index_dict, self._edge_keys, self.edge_types
         )
         edge_types = [k for k in edge_index_dict if k in self._edge_keys and k[2] in self.targets]
-        outputs = [kind for kind in x_dict if kind in self.targets]
+        outputs = [kind for kind in (x_dict if own is None else own) if kind in self.targets]
         needed = dict.fromkeys([*outputs, *[end for k in edge_types for end in (k[0], k[2])]])
         for kind in needed:
             check_shape(("x_dict", kind), schema.features_of(x_dict, kind), "nodes", "features")
         schema.require_channels(self.in_channels, needed)
         # Rounding the projections would move logits across the kink of the leaky ReLU.
         linears, wide = {kind: self.proj[kind] for kind in needed}, not self._needs_propagate()
-        hidden = apply_each(tape, linears, "x_dict", x_dict, wide)
+        if own is None:
+            sources = hidden = apply_each(tape, linears, "x_dict", x_dict, wide)
+        else:  # Projecting these few rows again costs less than the gradient of a slice.
+            sources = apply_each(
+                tape, {k[0]: linears[k[0]] for k in edge_types}, "x_dict", x_dict, wide
+            )
+            hidden = apply_each(tape, {k: linears[k] for k in outputs}, "x_dict", own, wide)
         relations, options = [], (self.negative_slope, self.dropout if self.training else 0.0)
         for kind in edge_types:
-            src, dst, key = hidden[kind[0]], hidden[kind[2]], self._edge_keys[kind]
+            src, dst, key = sources[kind[0]], hidden[kind[2]], self._edge_keys[kind]
             self.refuse_fused_step(edge_index_dict[kind])
             edges = read_adjacency(
                 edge_argument(kind), edge_index_dict[kind], src.device, self.flow
@@ -235,10 +253,14 @@ class HANConv(FusedConv):
         return self.masks.is_active() or self.is_customised(HANConv) or not is_sum
 
     def _convolve(
-        self, tape: Tape, x_dict: Mapping[NodeType, Tensor], edge_index_dict: Mapping[EdgeType, Any]
+        self,
+        tape: Tape,
+        x_dict: Mapping[NodeType, Tensor],
+        own: Any,
+        edge_index_dict: Mapping[EdgeType, Any],
     ) -> dict[NodeType, Tensor]:
         """Both levels in one operator, if nothing stands between them that it does not know."""
-        hidden, relations = self._prepare(tape, x_dict, edge_index_dict)
+        hidden, relations = self._prepare(tape, x_dict, own, edge_index_dict)
         act, k_lin = _FUSED_ACTIVATIONS.get(type(self.act)), self.k_lin
         is_known = (
             act is not None and not has_hooks(self.act) and getattr(self.act, "alpha", 1) == 1

@@ -14,6 +14,8 @@ from torch_geometric.utils.hetero import check_add_self_loops
 from pyg_hetero_ext.engine.schedule import Schedule
 from pyg_hetero_ext.engine.tape import Tape
 from pyg_hetero_ext.graph.plan import plan_each
+from pyg_hetero_ext.nn import schema
+from pyg_hetero_ext.nn.blocks import destinations, hop_of
 from pyg_hetero_ext.nn.keys import type_keys
 from pyg_hetero_ext.nn.masks import EdgeMasks
 from pyg_hetero_ext.nn.merging import merge_by_type
@@ -39,11 +41,12 @@ _AGGRS = (
 class _Convs(ModuleDict):
     """PyG's dict and keys, except that no two edge types share a key."""
 
-    def __init__(self, convs: Mapping[EdgeType, Module]) -> None:
+    def __init__(self, convs: Mapping[EdgeType, Module], targets: list[NodeType]) -> None:
         super().__init__()
         self.key_of = type_keys(convs, ModuleDict.to_internal_key)
         for kind, conv in convs.items():
-            self[kind] = conv
+            if kind[2] in targets:
+                self[kind] = conv
 
     def to_internal_key(self, key: Any) -> str:
         return self.key_of.get(key) or ModuleDict.to_internal_key(key)
@@ -65,9 +68,16 @@ class HeteroConv(Module):
         convs: a bipartite layer for each edge type.
         aggr: ``"sum"``, ``"mean"``, ``"min"``, ``"max"``, ``"cat"``, or ``None`` to stack the
             outputs along axis 1.
+        targets: the node types wanted. The layers that lead to others are left out.
     """
 
-    def __init__(self, convs: Mapping[EdgeType, Module], aggr: str | None = "sum") -> None:
+    def __init__(
+        self,
+        convs: Mapping[EdgeType, Module],
+        aggr: str | None = "sum",
+        *,
+        targets: schema.Targets = None,
+    ) -> None:
         super().__init__()
         if aggr not in _AGGRS:
             raise ValueError(f"aggr must be one of {_AGGRS}, got {aggr!r}")
@@ -76,12 +86,15 @@ class HeteroConv(Module):
                 raise ValueError(f"convs: {kind!r} is not (source, relation, destination)")
             check_add_self_loops(conv, [kind])
         unreached = {kind[0] for kind in convs} - {kind[2] for kind in convs}
-        if unreached:
+        if unreached and targets is None:
             warnings.warn(
                 f"No edge type leads to {sorted(unreached)}, so the output will lack them",
                 stacklevel=2,
             )
-        self.convs, self.aggr = _Convs(convs), aggr
+        self.targets = schema.read_targets(targets, list(dict.fromkeys([k[2] for k in convs])))
+        self.convs, self.aggr = _Convs(convs, self.targets), aggr
+        pruned = [key for kind, key in self.convs.key_of.items() if kind[2] not in self.targets]
+        schema.ignore_on_load(self, [f"convs.{key}" for key in pruned])
         self.masks = EdgeMasks(convs)
         self._schedule = Schedule()
 
@@ -103,38 +116,45 @@ class HeteroConv(Module):
         Keywords end in ``_dict``. An edge type that no argument mentions is skipped.
         """
         names, given = tuple(kwargs_dict), (*args_dict, *kwargs_dict.values())
-        parts = self._schedule.run(self, partial(self._convolve, names), given, names)
+        hops = [hop for hop in map(hop_of, given) if hop is not None]
+        own = (
+            [destinations("an argument", values, hops[0].rows) for values in given] if hops else []
+        )
+        compute = partial(self._convolve, names, len(given))
+        parts = self._schedule.run(self, compute, (*given, *own), (names, len(given)))
         return self.masks.tie(merge_by_type(parts, self.aggr), given)
 
-    def _convolve(self, names: tuple[str, ...], tape: Tape, *given: Any) -> dict[Any, Any]:
-        """The last of the ``given`` dicts are the keywords with these names."""
-        first = len(given) - len(names)
-        args_dict, kwargs_dict = given[:first], dict(zip(names, given[first:]))
-        for name in kwargs_dict:
+    def _convolve(self, names: tuple[str, ...], count: int, tape: Tape, *dicts: Any) -> Any:
+        """The last of the first ``count`` dicts are the keywords with these ``names``.
+
+        Under a layer plan, the destinations' rows of each dict follow.
+        """
+        for name in names:
             if not name.endswith("_dict"):
                 raise ValueError(f"The keywords of HeteroConv must end in '_dict', got {name!r}")
-        calls = []
+        given, own, calls = dicts[:count], dicts[count:] or [None] * count, []
+        deciding = [values for values in given if hop_of(values) is not None] or given
         for kind, conv in self.convs.items():
-            if not any([kind in values for values in given]):
+            if not any([kind in values for values in deciding]):
                 continue
-            args = tuple([value for values in args_dict for value in _pick(values, kind)])
-            kwargs = {
-                name[:-5]: value
-                for name, values in kwargs_dict.items()
-                for value in _pick(values, kind)
-            }
-            calls.append(RelationCall(kind, conv, args, kwargs))
+            picked, first = [_pick(*pair, kind) for pair in zip(given, own)], count - len(names)
+            args = tuple([value for found in picked[:first] for value in found])
+            kwargs = {name[:-5]: v for name, found in zip(names, picked[first:]) for v in found}
+            of_edges = [values[kind] for values in given if kind in values]
+            calls.append(RelationCall(kind, conv, args, kwargs, of_edges))
         return convolve(tape, calls, self.aggr in ("sum", "mean"))
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(num_relations={len(self.convs)})"
 
 
-def _pick(given: Mapping[Any, Any], kind: EdgeType) -> list[Any]:
+def _pick(given: Mapping[Any, Any], own: Mapping[Any, Any] | None, kind: EdgeType) -> list[Any]:
     """One edge type's value of an argument, in a list that is empty if there is none."""
     src, _, dst = kind
     if kind in given:
         return [given[kind]]
     if src not in given and dst not in given:
         return []
+    if own is not None:
+        return [(given.get(src), own.get(dst))]
     return [given[src] if src == dst else (given.get(src), given.get(dst))]

@@ -18,6 +18,7 @@ from pyg_hetero_ext.graph.formats import read_adjacency
 from pyg_hetero_ext.graph.plan import plan_each
 from pyg_hetero_ext.nn import schema
 from pyg_hetero_ext.nn.base import Routing
+from pyg_hetero_ext.nn.blocks import destinations, hop_of, kept_rows, whole_symmetric
 from pyg_hetero_ext.nn.keys import type_keys
 from pyg_hetero_ext.nn.lazy import (
     LazyModule,
@@ -124,25 +125,30 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
 
         The values of a sparse adjacency are its edge weights, unless those are given.
         """
-        given = (x_dict, edge_index_dict, edge_weight_dict or {})
+        hop = hop_of(edge_index_dict)
+        own = None if hop is None else destinations("x_dict", x_dict, hop.rows)
+        given = (x_dict, own, edge_index_dict, edge_weight_dict or {})
         return self.masks.tie(self._schedule.run(self, self._convolve, given), x_dict)
 
     def _convolve(
         self,
         tape: Tape,
         x_dict: Mapping[NodeType, Tensor],
+        own: Mapping[NodeType, Tensor] | None,
         edge_index_dict: Mapping[EdgeType, Any],
         edge_weight_dict: Mapping[EdgeType, Tensor],
     ) -> dict[NodeType, Tensor]:
+        """``own`` has the destinations' features, if those are only some of the rows."""
+        own = x_dict if own is None else own
         schema.check_edge_types(
             "edge_index_dict", edge_index_dict, self._edge_keys, self.edge_types
         )
         edge_types = [
             kind
             for kind in self.edge_types
-            if kind in edge_index_dict or (kind[0] in x_dict and kind[2] in x_dict)
+            if kind in edge_index_dict or (kind[0] in x_dict and kind[2] in own)
         ]
-        outputs = [kind for kind in self.targets if kind in x_dict]
+        outputs = [kind for kind in self.targets if kind in own]
         like = [self.basis, *self.weight.values(), *self.root.values(), *self.bias.values()]
         like = [parameter for parameter in like if parameter is not None]
         for kind in dict.fromkeys([*outputs, *[end for k in edge_types for end in (k[0], k[2])]]):
@@ -151,17 +157,22 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
             check_shape(("x_dict", kind), x, "nodes", "features")
 
         norm = None if self.masks.is_active() else self.fused_norm(HeteroRGCNConv)
-        relations = self._relations(edge_types, x_dict, edge_index_dict, edge_weight_dict, norm)
+        edge_weight_dict, whole = self._edge_weights(edge_index_dict, edge_weight_dict, x_dict)
+        scaling = "sum" if whole or norm is None else norm
+        if whole and norm is not None:
+            edge_weight_dict = {k: c * edge_weight_dict.get(k, 1) for k, c in whole.items()}
+        given = (edge_types, x_dict, own, edge_index_dict, edge_weight_dict, scaling)
+        relations = self._relations(*given)
         selves = []
         for kind in outputs:
-            x, key = x_dict[kind], self._node_keys[kind]
+            x, key = own[kind], self._node_keys[kind]
             root, bias = self.root.get(key), self.bias.get(key)
             if root is not None:
                 materialise(root, x.size(1), self.out_channels)
             selves.append(SelfTerm(kind, ("x_dict", kind), x, self.out_channels, root, bias))
         parts = list(Batches(tape, [] if norm is None else relations, selves).run().items())
         if norm is None:
-            parts += self._propagate(relations, bool(edge_weight_dict))
+            parts += self._propagate(relations, bool(edge_weight_dict), whole)
         sums: dict[Any, Tensor] = {}
         for (kind, _), part in parts:
             sums[kind] = sums[kind] + part if kind in sums else part
@@ -196,20 +207,40 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
                 materialise(weight, *self.matrix_shape(x_dict[kind[0]].size(1)))
         return weights
 
+    def _edge_weights(
+        self, edges: Mapping[EdgeType, Any], weights: Mapping[EdgeType, Tensor], x_dict: Any
+    ) -> tuple[Mapping[EdgeType, Tensor], dict[EdgeType, Tensor]]:
+        """The weights of these edges; and under a layer plan, the coefficients of ``"sym"``."""
+        is_block = hop_of(edges) is not None
+        for kind in weights:
+            if kind not in (self._edge_keys if is_block else edges):
+                raise ValueError(f"edge_weight_dict has {kind!r}, which edge_index_dict lacks")
+        if not is_block:
+            return weights, {}
+        kinds = [kind for kind in self.edge_types if kind in edges]
+        kept = {
+            k: kept_rows(("edge_weight_dict", k), weights[k], edges[k])
+            for k in kinds
+            if k in weights
+        }
+        if self.norm != "sym":
+            return kept, {}
+        return kept, {
+            k: whole_symmetric(edges[k], weights.get(k), x_dict[k[0]].dtype) for k in kinds
+        }
+
     def _relations(
         self,
         edge_types: list[EdgeType],
         x_dict: Mapping[NodeType, Tensor],
+        own: Mapping[NodeType, Tensor],
         edge_index_dict: Mapping[EdgeType, Any],
         edge_weight_dict: Mapping[EdgeType, Tensor],
-        norm: str | None,
+        norm: str,
     ) -> list[Relation]:
-        for kind in edge_weight_dict:
-            if kind not in edge_index_dict:
-                raise ValueError(f"edge_weight_dict has {kind!r}, which edge_index_dict lacks")
         relations = []
         for kind, weight in zip(edge_types, self._weights(edge_types, x_dict), strict=True):
-            x_src, x_dst = x_dict[kind[0]], x_dict[kind[2]]
+            x_src, x_dst = x_dict[kind[0]], own[kind[2]]
             check_shape(
                 ("x_dict", kind[0]), x_src, "nodes", weight.size(-2) * (self.num_blocks or 1)
             )
@@ -222,16 +253,19 @@ class HeteroRGCNConv(RelationalConv, LazyModule):
                 check_edge_weight(
                     ("edge_weight_dict", kind), edge_weight, adjacency.num_edges(), x_src.device
                 )
-            term = LinearTerm(x_src, x_dst, adjacency, weight, norm or "sum", edge_weight)
+            term = LinearTerm(x_src, x_dst, adjacency, weight, norm, edge_weight)
             relations.append(Relation(kind, kind[2], term))
         return relations
 
-    def _propagate(self, relations: list[Relation], weighted: bool) -> list[tuple[Any, Tensor]]:
+    def _propagate(
+        self, relations: list[Relation], weighted: bool, whole: dict[EdgeType, Tensor]
+    ) -> list[tuple[Any, Tensor]]:
         """One ``propagate`` for each edge type. If any has edge weights, all get some."""
         shares = self._node_shares(relations) if self.norm == "node" and relations else {}
         norm, parts = "sym" if self.norm == "sym" else None, []
         for kind, group, term in relations:
-            edges, count, edge_weight = Edges(), term.edge_index.num_edges(), term.edge_weight
+            edges = Edges(symmetric=whole.get(kind))
+            count, edge_weight = term.edge_index.num_edges(), term.edge_weight
             edges.add(edge_argument(kind), term.edge_index, term.x_src, term.x_dst)
             if weighted and edge_weight is None:
                 edge_weight = term.weight.new_ones(count)

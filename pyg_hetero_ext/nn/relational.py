@@ -14,6 +14,7 @@ from pyg_hetero_ext.engine.tape import Tape
 from pyg_hetero_ext.kernels.jobs import DST, DST_NODES, DST_SLOTS
 from pyg_hetero_ext.nn.base import FusedConv, Routing
 from pyg_hetero_ext.nn.rules import LINEAR_AGGREGATIONS
+from pyg_hetero_ext.tracing import constant
 
 ZERO_WHEN_EMPTY = (*LINEAR_AGGREGATIONS, aggregations.MaxAggregation, aggregations.MinAggregation)
 # These pad every set to the largest or read it in order, so slots would change their result.
@@ -129,7 +130,7 @@ class RelationalConv(FusedConv):
 
     def multiply_slots(self, edges: Edges, rows: Tensor, weight: Tensor | None) -> Tensor:
         """Sums each destination slot's ``rows`` times its relation's ``weight`` into its node."""
-        width = self.out_channels
+        width = constant(self.out_channels)
         shape = (1, width, width) if weight is None else block_shape(weight.shape[1:])
         step = LinearStep(edges, rows if weight is None else weight)
         name = f"the result of message and aggr={self.aggr!r}"

@@ -9,17 +9,22 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 from torch_geometric.nn import GCNConv, MessagePassing
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.typing import EdgeType
 
 from pyg_hetero_ext.engine.batches import Batches, Relation
 from pyg_hetero_ext.engine.edges import Edges
 from pyg_hetero_ext.engine.tape import Tape
+from pyg_hetero_ext.engine.terms import LinearTerm
 from pyg_hetero_ext.graph.features import densify
 from pyg_hetero_ext.graph.formats import read_adjacency
-from pyg_hetero_ext.graph.plan import edge_values, unplanned
+from pyg_hetero_ext.graph.plan import Plan, edge_values, unplanned
+from pyg_hetero_ext.kernels.dense import sum_dtype
 from pyg_hetero_ext.nn.base import FusedConv
+from pyg_hetero_ext.nn.blocks import hop_of, kept_rows, whole_edges, whole_symmetric
 from pyg_hetero_ext.nn.hooks import has_hooks, is_intercepted
 from pyg_hetero_ext.nn.rules import REPLAYABLE, RULES
+from pyg_hetero_ext.nn.semantic_attention import order_free
 
 BATCHED = "batched"
 
@@ -29,6 +34,7 @@ class RelationCall(NamedTuple):
     conv: Any
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
+    of_edges: list[Any]  # The arguments that were given by edge type.
 
 
 def convolve(tape: Tape, calls: list[RelationCall], summed: bool) -> dict[Any, Any]:
@@ -39,10 +45,14 @@ def convolve(tape: Tape, calls: list[RelationCall], summed: bool) -> dict[Any, A
     """
     relations, found, how = [], {}, {}
     for call in calls:
-        kind, term = call.edge_type, _term(tape, call)
+        plans = [value for value in call.of_edges if hop_of(value) is not None]
+        cut = _on_block(call, plans[0]) if plans else call
+        kind, term = call.edge_type, _term(tape, cut)
+        if plans and isinstance(term, LinearTerm) and term.norm in ("sym", "gcn"):
+            raise _needs_degrees(call.conv)
         how[kind] = term if isinstance(term, str) else BATCHED
         if isinstance(term, str):
-            found[kind], tape.is_void = ((kind,), _run_alone(call)), True
+            found[kind], tape.is_void = ((kind,), _run_alone(call, cut)), True
         else:
             relations.append(Relation(kind, kind[2] if summed else kind, term))
     for (_, kinds), out in Batches(tape, relations).run().items():
@@ -72,16 +82,59 @@ def _term(tape: Tape, call: RelationCall) -> Any:
     return rule(conv, *call.args, **call.kwargs)
 
 
-def _run_alone(call: RelationCall) -> Any:
-    conv, args, kwargs = call.conv, call.args, call.kwargs
-    if not isinstance(conv, FusedConv):
-        args, kwargs = (
-            tuple(map(unplanned, args)),
-            {name: unplanned(v) for name, v in kwargs.items()},
-        )
-    if isinstance(conv, GCNConv) and call.edge_type[0] != call.edge_type[2]:
+def _run_alone(call: RelationCall, cut: RelationCall) -> Any:
+    """``cut`` is the call within its layer plan's block, or just the call."""
+    conv = cut.conv
+    if isinstance(conv, FusedConv) and type(conv).forward.__module__.startswith("pyg_hetero_ext."):
+        return conv(*call.args, **call.kwargs)
+    if cut is not call and getattr(conv, "norm", None) == "sym":
+        raise _needs_degrees(conv)
+    args, kwargs = map(unplanned, cut.args), {name: unplanned(v) for name, v in cut.kwargs.items()}
+    if isinstance(conv, GCNConv) and (cut is not call or call.edge_type[0] != call.edge_type[2]):
         return _bipartite_gcn(conv, *args, **kwargs)
     return conv(*args, **kwargs)
+
+
+def _needs_degrees(conv: Module) -> ValueError:
+    return ValueError(
+        f"{type(conv).__name__} counts its sources' edges, most of which a layer plan leaves out: "
+        "pass the batch's edges, or compute the coefficients first and pass them as edge weights"
+    )
+
+
+def _on_block(call: RelationCall, plan: Plan) -> RelationCall:
+    """Cuts the arguments that have a row for each edge of the batch."""
+    kind, conv = call.edge_type, call.conv
+    if isinstance(conv, GCNConv) and conv.normalize:
+        return _gcn_on_block(kind, conv, *call.args, **call.kwargs)
+
+    def cut(value: Any) -> Any:
+        is_whole = isinstance(value, Tensor) and any([value is own for own in call.of_edges])
+        return kept_rows(("an argument", kind), value, plan) if is_whole else value
+
+    kwargs = {name: cut(value) for name, value in call.kwargs.items()}
+    return RelationCall(kind, conv, tuple([cut(value) for value in call.args]), kwargs, [])
+
+
+def _gcn_on_block(
+    kind: EdgeType, conv: Any, x: Any, edge_index: Any, edge_weight: Tensor | None = None
+) -> RelationCall:
+    """The coefficients come from the whole batch, and the layer only applies them."""
+    plan, dtype = edge_index, x[0].dtype
+    if kind[0] != kind[2]:
+        weight = whole_symmetric(plan, edge_weight, dtype)
+        weight = (
+            weight if edge_weight is None else weight * kept_rows("edge_weight", edge_weight, plan)
+        )
+    else:
+        rows, given = x[1].size(0), None if edge_weight is None else order_free(edge_weight)
+        options = (max(plan.hop.bound, rows), conv.improved, conv.add_self_loops, conv.flow)
+        pairs, weight = gcn_norm(whole_edges(plan), given, *options, sum_dtype(dtype))
+        kept = pairs[1] < rows
+        edge_index, weight = pairs[:, kept], weight[kept]
+    return RelationCall(
+        kind, variant(conv, normalize=False), (x, edge_index, weight.to(dtype)), {}, []
+    )
 
 
 def variant(conv: Module, **attributes: Any) -> Module:

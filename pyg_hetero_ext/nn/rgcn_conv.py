@@ -27,12 +27,13 @@ from pyg_hetero_ext.graph.formats import Adjacency, read_adjacency
 from pyg_hetero_ext.graph.plan import Plan, unplanned
 from pyg_hetero_ext.kernels.jobs import DST, DST_NODES, ROWS, SRC_NODES, SRC_SLOTS
 from pyg_hetero_ext.nn.base import Routing
+from pyg_hetero_ext.nn.blocks import bipartite, hop_of, kept_rows, whole_symmetric
 from pyg_hetero_ext.nn.lazy import LazyModule, is_lazy, materialise, new_parameter, reset_glorot
 from pyg_hetero_ext.nn.relation_loop import is_written_for_pyg, propagate_each
 from pyg_hetero_ext.nn.relational import RelationalConv
 from pyg_hetero_ext.nn.rules import LINEAR_AGGREGATIONS, built_in_rule, not_linear, pair
 from pyg_hetero_ext.ops import segment_matmul
-from pyg_hetero_ext.tracing import is_traced
+from pyg_hetero_ext.tracing import constant, is_traced
 
 
 class RGCNConv(RelationalConv, LazyModule):
@@ -125,6 +126,11 @@ class RGCNConv(RelationalConv, LazyModule):
             edge_weight: [edges]; multiplies ``c_rij``. Under ``"sym"``, degrees sum the weights.
             **message_kwargs: handed to a subclass's ``message``.
         """
+        if (hop := hop_of(edge_index)) is not None:
+            ids = (
+                (None, torch.arange(hop.rows[None], device=self.weight.device)) if x is None else x
+            )
+            x = bipartite(ids, edge_index)
         given = (x, edge_index, edge_type, edge_weight)
         if message_kwargs:
             return self._convolve(Tape(), *given, message_kwargs)
@@ -156,12 +162,17 @@ class RGCNConv(RelationalConv, LazyModule):
         device, nodes = self.weight.device, self._nodes(x_src, x_dst)
         self.refuse_fused_step(edge_index)
         adjacency = read_adjacency("edge_index", edge_index, device, self.flow)
+        whole = None
+        if hop_of(edge_index) is not None:
+            edge_type, edge_weight, whole, kwargs = self._on_block(
+                edge_index, edge_type, edge_weight, kwargs or {}
+            )
         edge_type = self._edge_type(edge_index, adjacency, edge_type)
         if edge_weight is not None:
             check_edge_weight("edge_weight", edge_weight, adjacency.num_edges(), device)
         # The operators of one call share a single check of the edges.
         tape.scope = None if is_traced() else object()
-        edges = Edges(tape.scope)
+        edges = Edges(tape.scope, whole)
         edges.add("edge_index", adjacency, *nodes)
         if edge_type is not None:
             edges.add_types(edge_type, self.num_relations)
@@ -173,17 +184,32 @@ class RGCNConv(RelationalConv, LazyModule):
             raise TypeError(
                 f"{type(self).__name__}.forward got the unknown arguments {list(kwargs)}"
             )
-        if norm == "sym" and edge_weight is not None:
-            norm, edge_weight = (
-                "sum",
-                edge_weight * edges.coefficients(norm, self.weight.dtype, edge_weight),
-            )
+        if norm == "sym" and (edge_weight is not None or whole is not None):
+            scale = edges.coefficients(norm, self.weight.dtype, edge_weight)
+            norm, edge_weight = "sum", scale if edge_weight is None else edge_weight * scale
         return self._fuse(tape, LinearStep(edges, self.weight, norm), x_src, x_dst, edge_weight)
+
+    def _on_block(
+        self, plan: Plan, edge_type: Any, edge_weight: Any, kwargs: dict[str, Any]
+    ) -> tuple[Any, ...]:
+        """Cuts what is passed for all edges of a batch, and adds the coefficients of ``"sym"``."""
+        if edge_type is not None and plan.edge_type is None:
+            raise ValueError("With layer_plans, edge_type is an argument of layer_plans")
+        kept, whole = kept_rows("edge_weight", edge_weight, plan), None
+        if self.norm == "sym":
+            whole = whole_symmetric(plan, edge_weight, self.weight.dtype)
+        for name, value in kwargs.items():  # As PyG reads the names that message asks for.
+            is_lifted = f"{name}_i" in self._user_args or f"{name}_j" in self._user_args
+            if is_lifted:
+                kwargs[name] = bipartite(value, plan)
+            elif isinstance(value, Tensor) and value.dim() > 0:
+                kwargs[name] = kept_rows(name, value, plan)
+        return None, kept, whole, kwargs
 
     def _fuse(
         self, tape: Tape, step: LinearStep, x_src: Any, x_dst: Any, edge_weight: Any
     ) -> Tensor:
-        edges, width = step.edges, self.out_channels
+        edges, width = step.edges, constant(self.out_channels)
         target = step.target(None, None, edges.nodes(DST), width)
         head: tuple[Any, ...] = ("linear",)
         job: tuple[int, int, tuple[int, ...]]
@@ -195,7 +221,9 @@ class RGCNConv(RelationalConv, LazyModule):
             self._check_weights()
             shape, ids, job = (1, width, width), x_src, (SRC_SLOTS, step.operand(self.weight), ())
             head = ("featureless", -1 if self.comp is None else step.operand(self.comp))
-        step.jobs.append((*job[:2], DST_NODES, target, job[2], shape, False, 0, self.num_relations))
+        step.jobs.append(
+            (*job[:2], DST_NODES, target, job[2], shape, False, 0, max(edges.num_types, 1))
+        )
         step.add_edge_weight(edge_weight)
         has_root = self.root is not None
         root = self.root_weight_for(x_dst) if has_root and _has_features(x_dst) else None
@@ -339,6 +367,8 @@ def rgcn_rule(
 ) -> LinearTerm | str:
     if conv.num_relations > 1 or edge_type is not None or extra:
         return "it has relations or arguments of its own"
+    if conv.norm == "sym" and hop_of(edge_index) is not None:
+        return "norm='sym' takes its degrees from the whole batch"
     if reason := not_linear(conv, x, None):
         return reason
     x_src, x_dst = pair(x)

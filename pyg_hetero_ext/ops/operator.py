@@ -166,7 +166,7 @@ class Call:
         try:
             if (
                 not sparse
-                and all(map(Tensor.data_ptr, tensors))
+                and all(map(Tensor.data_ptr, filter(Tensor.numel, tensors)))
                 and all(map(Tensor.is_contiguous, tensors))
                 and not any(map(Tensor.is_neg, tensors))
                 and (any_dtype or set(map(_dtype_of, tensors)) <= {self.working})

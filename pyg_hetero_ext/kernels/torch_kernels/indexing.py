@@ -1,5 +1,6 @@
 """Sorting a graph's edges, with one wait for the device."""
 
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -57,6 +58,6 @@ def sort_edges(
         return None
     if sorted_side is not None and rest[-1] < 0:
         return sort_edges(pairs, given_starts, edge_type)
-    filled = [stop > start for start, stop in zip(edge_starts, edge_starts[1:])]
+    filled = [stop > start for start, stop in pairwise(edge_starts)]
     bounds = [[(node + 1) * some for node, some in zip(row[1:], filled)] for row in rows[2:]]
     return index, edge_starts, rows[:2], bounds, longest

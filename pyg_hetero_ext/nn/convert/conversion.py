@@ -12,6 +12,7 @@ from torch_geometric.nn import Sequential
 from torch_geometric.typing import Metadata
 
 from pyg_hetero_ext.nn import schema
+from pyg_hetero_ext.nn.blocks import hop_of
 from pyg_hetero_ext.nn.convert.emitter import emit
 from pyg_hetero_ext.nn.convert.levels import read_steps
 from pyg_hetero_ext.nn.convert.program import EDGE, GRAPH, NODE, WHOLE_GRAPH, Step
@@ -19,7 +20,7 @@ from pyg_hetero_ext.nn.convert.pruning import assign_types, reads_a_convolution,
 from pyg_hetero_ext.nn.convert.tracer import INPUT, hide_aggregations, trace
 
 # How an argument enters a trace, unless it is None, a bool or a string, which are part of it.
-BY_TYPE, FOR_ALL, OMITTED = ("by type",), ("for all",), ("omitted",)
+BY_TYPE, BY_LAYER, FOR_ALL, OMITTED = ("by type",), ("by layer",), ("for all",), ("omitted",)
 _VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
@@ -116,7 +117,8 @@ class Conversion:
             name: form for name, form in zip(self.names, pattern, strict=True) if form != OMITTED
         }
         arguments = {
-            name: INPUT if form in (BY_TYPE, FOR_ALL) else form for name, form in forms.items()
+            name: INPUT if form in (BY_TYPE, BY_LAYER, FOR_ALL) else form
+            for name, form in forms.items()
         }
         levels = {
             **self.input_map,
@@ -146,7 +148,8 @@ class Conversion:
         if torch.compiler.is_compiling():
             self._check(self.programs[key], inputs)
             return self.functions[key]
-        seen = (key, [tuple(inputs[n]) for n, form in zip(self.names, key[0]) if form is BY_TYPE])
+        dicts = [inputs[name] for name, form in zip(self.names, key[0]) if form is BY_TYPE]
+        seen = (key, list(map(tuple, dicts)), list(map(hop_of, dicts)))
         if seen != self._checked:
             self._check(self.programs[key], inputs)
             self._checked = seen
@@ -158,6 +161,8 @@ class Conversion:
         value = inputs[name]
         if isinstance(value, (dict, Mapping)):
             return BY_TYPE
+        if isinstance(value, (list, tuple)) and len(value) > 0 and hop_of(value[0]) is not None:
+            return BY_LAYER
         return value if value is None or isinstance(value, (bool, str)) else FOR_ALL
 
     @torch.compiler.assume_constant_result
@@ -172,7 +177,8 @@ class Conversion:
                         f"These arguments reach {step.target!r} in a way that conversion did not "
                         "see, so it has no copies for them: make that way the default of forward"
                     )
-            self.functions[key] = emit(program, self.template)
+            plans = self.names[key[0].index(BY_LAYER)] if BY_LAYER in key[0] else None
+            self.functions[key] = emit(program, self.template, plans)
             self.programs[key] = program
 
     def _check(self, program: list[Step], inputs: dict[str, Any]) -> None:
@@ -187,6 +193,12 @@ class Conversion:
             if step.op != "input" or step.level == GRAPH:
                 continue
             value, other = inputs[step.target], NODE if step.level == EDGE else EDGE
+            if not isinstance(value, Mapping):
+                value = value[0]  # The first layer's plans have every edge type that is used.
+                if not isinstance(value, Mapping):
+                    raise TypeError(f"{step.target} needs the layer_plans of a dict of edge types")
+            elif hop_of(value) is not None:
+                raise ValueError(f"{step.target} is one layer's plan: pass the whole list")
             if any([isinstance(kind, tuple) == (other == EDGE) for kind in value]):
                 raise ValueError(
                     f"{step.target} is keyed by {other} type, but was taken to be {step.level} "

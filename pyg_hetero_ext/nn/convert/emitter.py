@@ -5,6 +5,7 @@ refers to, so a user's text is never code.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,21 +13,29 @@ from torch.nn import Module
 from torch_geometric.nn import Linear
 
 from pyg_hetero_ext.nn.convert import runtime
+from pyg_hetero_ext.nn.convert.heights import find_heights
 from pyg_hetero_ext.nn.convert.program import EDGE, GRAPH, NODE, WHOLE_GRAPH, Step
 
 
-def emit(program: list[Step], template: Module) -> Callable[[runtime.Run], Any]:
-    emitter = _Emitter(template)
+def emit(program: list[Step], template: Module, plans: str | None) -> Callable[[runtime.Run], Any]:
+    """``plans`` names the argument that holds a list of ``layer_plans``, if one does."""
+    heights = {} if plans is None else find_heights(program, plans)
+    emitter = _Emitter(template, plans, heights)
     # Layers may share one check of the edges, unless the model itself could edit them.
     edits_edges = any(step.in_place and step.level == EDGE for step in program)
     lines = [] if edits_edges else ["run.open_scope()"]
+    if plans is not None:
+        depth = max(
+            [height + 1 for step, height in heights.items() if step.op == "conv"], default=0
+        )
+        lines.append(f"run.take_plans({emitter.constant(plans)}, {depth})")
     for step in program[:-1]:
         lines += emitter.lines(step) if step.types else [f"v{step.number} = {{}}"]
         lines += [f"v{number} = None" for number in step.frees]
     targets = emitter.constant(program[-1].types)
     result = emitter.spell(
         program[-1].args[0],
-        lambda step: f"result({emitter.constant(step)}, v{step.number}, {targets})",
+        lambda step: f"result({emitter.constant(step)}, {emitter.value(step, 0)}, {targets})",
     )
     source = "\n    ".join(["def forward(run):", *lines, f"return {result}"])
     exec(compile(source, "<to_hetero>", "exec"), emitter.names)
@@ -34,9 +43,9 @@ def emit(program: list[Step], template: Module) -> Callable[[runtime.Run], Any]:
 
 
 class _Emitter:
-    def __init__(self, template: Module) -> None:
+    def __init__(self, template: Module, plans: str | None, heights: dict[Step, int]) -> None:
         helpers = (runtime.at, runtime.copy_for, runtime.ends, runtime.result)
-        self.template = template
+        self.template, self.plans, self.heights = template, plans, heights
         self.names: dict[str, Any] = {helper.__name__: helper for helper in helpers}
 
     def constant(self, value: Any) -> str:
@@ -60,22 +69,44 @@ class _Emitter:
             return f"{self.constant(type(value))}({items})"
         return f"({items})" if isinstance(value, tuple) else f"[{items}]"
 
+    def value(self, step: Step, height: int) -> str:
+        """The step's value; under layer plans, only the rows that are needed at ``height``."""
+        if self.heights.get(step, 0) > height:
+            return f"run.shrink(v{step.number}, {self.heights[step]}, {height})"
+        return f"v{step.number}"
+
     def lines(self, step: Step) -> list[str]:
-        name, this = f"v{step.number}", self.constant(step)
+        name, this, height = f"v{step.number}", self.constant(step), self.heights.get(step)
         if step.op == "constant":
             return [f"{name} = {self.constant(step.target)}"]
         if step.op == "input":
-            return [f"{name} = run.read({this})"]
-        if step.op == "conv" or self._is_linear(step):
-            values = self.spell(tuple(step.inputs), lambda source: f"v{source.number}")
-            return [
-                f"{name} = run.{'convolve' if step.op == 'conv' else 'linear'}({this}, {values})"
-            ]
+            return [] if step.target == self.plans else [f"{name} = run.read({this}, {height})"]
+        if step.op == "conv":
+            values = self.spell(tuple(step.inputs), partial(self._operand_of_conv, step))
+            return [f"{name} = run.convolve({this}, {values}, {height})"]
+        # Each operand is named once, since cutting it takes a call.
+        reads = [f"u{source.number} = {self.value(source, height or 0)}" for source in step.inputs]
+        return [*reads, *self._each_type(step, name), *[f"u{s.number} = None" for s in step.inputs]]
+
+    def _operand_of_conv(self, step: Step, source: Step) -> str:
+        if self.plans is None:
+            return f"v{source.number}"
+        height = self.heights[step]
+        return (
+            f"run.plans[{-1 - height}]"
+            if source is step.adjacency
+            else self.value(source, height + 1)
+        )
+
+    def _each_type(self, step: Step, name: str) -> list[str]:
+        if self._is_linear(step):
+            return [f"{name} = run.linear({self.constant(step)}, (u{step.inputs[0].number},))"]
         if step.level == GRAPH and step.op != "pool":
             return [f"kind = {self.constant(WHOLE_GRAPH)}", f"{name} = {self._call(step)}"]
         level = NODE if step.op == "pool" else step.level
         # A type that the first operand lacks is absent from this batch.
-        leading = [f"v{source.number}" for source in step.inputs if source.level == level]
+        sources = [s for s in step.inputs if s in self.heights] or step.inputs
+        leading = [f"u{source.number}" for source in sources if source.level == level]
         return [
             f"{name} = {{}}",
             f"for kind in {self.constant(step.types)}:",
@@ -95,10 +126,10 @@ class _Emitter:
 
         def read(source: Step) -> str:
             if source.level == GRAPH:
-                return f"v{source.number}"
+                return f"u{source.number}"
             if source.level == NODE and step.level == EDGE:
-                return f"ends(v{source.number}, kind)"
-            return f"v{source.number}.get(kind)"
+                return f"ends(u{source.number}, kind)"
+            return f"u{source.number}.get(kind)"
 
         def module(path: str) -> str:
             return f"copy_for(at(run.model, {self.constant(path)}), kind)"

@@ -6,7 +6,7 @@ from operator import attrgetter
 from typing import Any
 
 from torch import fx
-from torch.nn import Module
+from torch.nn import Dropout, Flatten, Identity, Module, Unflatten
 from torch_geometric.nn import MessagePassing
 
 from pyg_hetero_ext.nn.convert.program import EDGE, GRAPH, NODE, Step, map_steps
@@ -86,6 +86,7 @@ def _read_module_call(step: Step, root: Root) -> set[Step]:
     module: Module = root.get_submodule(step.target)
     step.target = step.target.removeprefix("model.")
     step.in_place |= getattr(module, "inplace", False) is True
+    step.passes_on = isinstance(module, (Identity, Dropout, Flatten, Unflatten))
     if isinstance(module, Pooling):
         step.op = "pool"
     if not isinstance(module, MessagePassing):

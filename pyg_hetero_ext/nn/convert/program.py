@@ -22,6 +22,7 @@ class Step:
     number: int = 0
     inputs: list["Step"] = field(default_factory=list)
     in_place: bool = False
+    passes_on: bool = False  # a module that may return its input itself
     # For a convolution: the step that gives its adjacency, and others that it cannot do without.
     adjacency: "Step | None" = None
     required: list[int] = field(default_factory=list)

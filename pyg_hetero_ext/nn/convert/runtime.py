@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import Module
 
 from pyg_hetero_ext.engine.tape import Tape
+from pyg_hetero_ext.nn.blocks import destinations, first_rows, hop_of
 from pyg_hetero_ext.nn.convert.absent import without_edges
 from pyg_hetero_ext.nn.convert.program import EDGE, GRAPH, NO_RELATION, NODE, Step, map_steps
 from pyg_hetero_ext.nn.keys import TypeDict
@@ -62,11 +63,32 @@ class Run:
         if not torch.compiler.is_compiling():
             self.scope = object()
 
-    def read(self, step: Step) -> Any:
+    def take_plans(self, name: str, depth: int) -> None:
+        self.plans = self.inputs[name]
+        if len(self.plans) != depth:
+            raise ValueError(
+                f"{name} has plans for {len(self.plans)} layers, but the model has {depth} "
+                f"convolutions in a row: pass num_layers={depth} to layer_plans"
+            )
+        hops: list[Any] = [hop_of(plan) for plan in reversed(self.plans)]
+        self.rows = [hop.rows for hop in hops] + [hops[-1].source_rows]  # by height
+
+    def read(self, step: Step, height: int | None) -> Any:
         value = self.inputs[step.target]
         if step.level == GRAPH:
             return value
-        return {kind: value[kind] for kind in step.types if value.get(kind) is not None}
+        value = {kind: value[kind] for kind in step.types if value.get(kind) is not None}
+        return value if height is None else destinations(step.target, value, self.rows[height])
+
+    def shrink(self, value: dict[str, Any], height: int, lower: int) -> dict[str, Any]:
+        """What has a row for each node that is needed at ``height`` keeps those of ``lower``."""
+        had, kept = self.rows[height], self.rows[lower]
+
+        def cut(kind: str, x: Any) -> Any:
+            has_rows = isinstance(x, Tensor) and x.dim() > 0 and x.size(0) == had[kind]
+            return first_rows(kind, x, kept[kind]) if has_rows else x
+
+        return {k: map_steps(x, partial(cut, k), Tensor) for k, x in value.items() if k in kept}
 
     def linear(self, step: Step, values: tuple[Any, ...]) -> dict[str, Any]:
         copies = at(self.model, step.target)
@@ -81,8 +103,11 @@ class Run:
         ]
         return merge(parts, "sum" if self.aggr == "semantic" else self.aggr, pairwise=True)
 
-    def convolve(self, step: Step, values: tuple[Any, ...]) -> dict[str, Any]:
+    def convolve(self, step: Step, values: tuple[Any, ...], height: int | None) -> dict[str, Any]:
         convs, schedule = at(self.model, step.target), self.model._schedule
+        if height is not None:
+            nodes = [value for source, value in zip(step.inputs, values) if source.level == NODE]
+            values = (*values, *[self.shrink(value, height + 1, height) for value in nodes])
         compute = partial(_convolve, step, convs, self.aggr in ("sum", "mean"))
         outputs = schedule.run(convs, compute, values, step, self.scope)
         if not torch.compiler.is_compiling():
@@ -96,6 +121,7 @@ class Run:
         )
         for kind, parts in by_type(outputs).items():
             graphs = batch.get(kind) if isinstance(batch, dict) else None
+            graphs = first_rows(("batch", kind), graphs, parts[0][1].size(0))
             merged[kind], beta = attention([out for _, out in parts], graphs)
             shares = zip([kinds[0] for kinds, _ in parts], beta.detach().unbind(-1), strict=True)
             weights.update({key: share for key, share in shares if key[1] != NO_RELATION})
@@ -108,28 +134,37 @@ def _linear(step: Step, copies: Module, tape: Tape, x_dict: dict[str, Any]) -> d
 
 
 def _convolve(step: Step, convs: Module, summed: bool, tape: Tape, *given: Any) -> dict[Any, Any]:
+    """``given`` has the values of the step's inputs.
+
+    Under a layer plan, the destinations' rows of each node-level one follow.
+    """
     all_values = {source.number: value for source, value in zip(step.inputs, given)}
-    features = [all_values[source.number] for source in step.inputs if source.level == NODE]
-    calls = []
+    nodes = [source.number for source in step.inputs if source.level == NODE]
+    own, calls = dict(zip(nodes, given[len(step.inputs) :])), []
+    only_own = {**all_values, **own}
     for kind in step.types:
         has_edges = step.adjacency is not None and kind in all_values[step.adjacency.number]
-        if features and not has_edges and kind[2] not in features[0]:
+        if nodes and not has_edges and kind[2] not in only_own[nodes[0]]:
             continue
         conv = copy_for(convs, kind)
-        values = all_values if has_edges else without_edges(step, kind, conv, all_values)
-        for end in kind[::2] if features and has_edges else ():
-            features_of(features[0], end)
+        values = all_values if has_edges else without_edges(step, kind, conv, only_own)
+        for end in kind[::2] if nodes and has_edges else ():
+            features_of(all_values[nodes[0]], end)
         if conv is convs:
             conv = _shared_for(conv, kind)
-        operands = map_steps((step.args, step.kwargs), partial(_operand, values, kind))
-        calls.append(RelationCall(kind, conv, *operands))
+        read = partial(_operand, values, own if has_edges else {}, kind)
+        args, kwargs = map_steps((step.args, step.kwargs), read)
+        of_edges = [read(source) for source in step.inputs if source.level == EDGE]
+        calls.append(RelationCall(kind, conv, args, kwargs, of_edges))
     return convolve(tape, calls, summed)
 
 
-def _operand(values: dict[int, Any], edge_type: Any, source: Step) -> Any:
+def _operand(values: dict[int, Any], own: dict[int, Any], edge_type: Any, source: Step) -> Any:
     value = values[source.number]
     if source.level == GRAPH:
         return value
+    if source.number in own:
+        return value.get(edge_type[0]), own[source.number].get(edge_type[2])
     return value.get(edge_type) if source.level == EDGE else ends(value, edge_type)
 
 
