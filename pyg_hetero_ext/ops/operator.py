@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Sequence
-from itertools import compress, count, repeat
+from itertools import compress, count
 from operator import attrgetter, is_not
 from types import ModuleType
 from typing import Any, ClassVar
@@ -25,6 +25,7 @@ Spec = tuple[Any, ...]
 Grads = Sequence[Tensor | None]
 
 _dtype_of = attrgetter("dtype")
+_is_given: Any = functools.partial(is_not, None)
 
 
 class Operator:
@@ -150,12 +151,12 @@ class Call:
         if (context := _context(self.device)) is not None:
             with context:
                 return self.backward(operands, saved, grads, needs)
-        live = tuple(map(is_not, grads, repeat(None)))
+        live = tuple(map(_is_given, grads))
         needs = self.operator.reached(live, needs)
         if True not in needs:
             return [None] * len(needs)
         sparse = self.sparse and {at: x for at, x in self.sparse.items() if not needs[at]}
-        given = self._prepared(list(compress(grads, live)), {})
+        given = self._prepared(list(filter(_is_given, grads)), {})
         grads = list(map(dict(zip(compress(count(), live), given)).get, range(len(live))))
         operands = self._prepared(operands, sparse)
         return self.operator.backward(self, operands, saved, grads, live, needs)
