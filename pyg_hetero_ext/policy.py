@@ -21,6 +21,10 @@ class Policy:
     largest_weight: float = math.inf
     # From this many multiplications on, a lone linear layer runs on our kernels and not torch's.
     own_linear_from: float = math.inf
+    # From this many elements on, a user's messages are fused; fewer are faster to store.
+    fuse_messages_from: int = 2**17
+    # Messages that are declared edgewise are made about this many elements at a time.
+    piece_elements: int = 2**24
     # Vector operations, a few microseconds' worth: less work is not worth a thread.
     task_work: int = 2**14
     # From this many multiplications on, oneDNN repays its longer way; MKL is slow on AMD.
@@ -43,6 +47,7 @@ NUMBA = Policy(
     compare_apart_from=2**16,
     largest_weight=2**19,
     own_linear_from=2**22,
+    piece_elements=2**19,
 )
 TRITON = Policy(64, 4096, alone_from=2**22)
 TORCH = Policy(512, 1024)

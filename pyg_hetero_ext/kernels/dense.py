@@ -52,6 +52,10 @@ def upload(numbers: Sequence[Any] | np.ndarray, device: torch.device) -> Tensor:
     )
 
 
+def add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+    return total.index_add_(0, ids, rows)
+
+
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     suitable = _HAS_ONEDNN and b.is_cpu and b.dtype is torch.float32
     if suitable and a.size(0) * b.numel() >= policy.NUMBA.onednn_from:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch_geometric.utils import softmax
 
+from pyg_hetero_ext.kernels import heads
 from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.kernels.lookup import Lookup
 from pyg_hetero_ext.kernels.softmax import Logits, Softmax
@@ -33,6 +34,9 @@ def spmm(matrix: Csr, x: Tensor, weight: Tensor | None = None) -> Tensor:
     for factor in (matrix.value, None if weight is None else weight[matrix.edge]):
         terms = terms if factor is None else terms * factor.unsqueeze(1)
     return _sum_rows(matrix, terms)
+
+
+head_sums = partial(heads.head_sums, spmm)
 
 
 def attention_weights(

@@ -10,6 +10,7 @@ from pyg_hetero_ext.nn.gat_conv import GATConv
 from pyg_hetero_ext.nn.han_conv import AttentionWeights, HANConv
 from pyg_hetero_ext.nn.hetero_conv import HeteroConv
 from pyg_hetero_ext.nn.hetero_rgcn_conv import HeteroRGCNConv
+from pyg_hetero_ext.nn.message_passing import MessagePassing
 from pyg_hetero_ext.nn.node_encoder import NodeEncoder
 from pyg_hetero_ext.nn.rgcn_conv import RGCNConv
 from pyg_hetero_ext.nn.rules import register_rule
@@ -26,6 +27,7 @@ __all__ = [
     "HeteroModel",
     "HeteroRGCNConv",
     "LinearTerm",
+    "MessagePassing",
     "NodeEncoder",
     "Plan",
     "RGCNConv",

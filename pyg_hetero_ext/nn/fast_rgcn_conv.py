@@ -9,7 +9,7 @@ from torch_geometric.utils import scatter
 
 from pyg_hetero_ext.engine.edges import Edges
 from pyg_hetero_ext.graph.features import densify
-from pyg_hetero_ext.nn.base import Routing
+from pyg_hetero_ext.nn.messages.propagate import Routing
 from pyg_hetero_ext.nn.rgcn_conv import RGCNConv, rgcn_rule
 from pyg_hetero_ext.nn.rules import LINEAR_AGGREGATIONS, built_in_rule
 from pyg_hetero_ext.ops import segment_matmul

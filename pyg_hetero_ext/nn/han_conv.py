@@ -28,13 +28,14 @@ from pyg_hetero_ext.engine.terms import AttentionTerm
 from pyg_hetero_ext.graph.formats import read_adjacency
 from pyg_hetero_ext.graph.plan import plan_each, unplanned
 from pyg_hetero_ext.nn import schema
-from pyg_hetero_ext.nn.base import FusedConv, Routing
-from pyg_hetero_ext.nn.blocks import destinations, hop_of
+from pyg_hetero_ext.nn.base import FusedConv
+from pyg_hetero_ext.nn.blocks import destinations, hop_of, kept_rows
 from pyg_hetero_ext.nn.hooks import has_hooks
 from pyg_hetero_ext.nn.keys import TypeDict, type_keys
 from pyg_hetero_ext.nn.lazy import new_parameter
 from pyg_hetero_ext.nn.linear import apply_each, is_plain_linear
 from pyg_hetero_ext.nn.masks import EdgeMasks
+from pyg_hetero_ext.nn.messages.propagate import Routing
 from pyg_hetero_ext.nn.semantic_attention import (
     check_batch,
     check_beta,
@@ -156,6 +157,7 @@ class HANConv(FusedConv):
         batch_dict: Mapping[NodeType, Tensor] | None = None,
         semantic_weights_dict: Mapping[Any, Tensor | None] | None = None,
         return_attention_weights: bool = False,
+        **message_dicts: Mapping[EdgeType, Any],
     ) -> Any:
         """The new features by node type; a type without incoming edge types keeps its projection.
 
@@ -168,18 +170,33 @@ class HANConv(FusedConv):
             semantic_weights_dict: weights to use in place of computed ones, in either of the
                 forms in which they are returned.
             return_attention_weights: also return, last, the ``AttentionWeights``.
+            **message_dicts: for a subclass's ``message``, which gets each edge type's entry of
+                ``edge_attr_dict`` as ``edge_attr``, or ``None`` if there is none.
         """
+        for name in message_dicts:
+            if not name.endswith("_dict") or name[:-5] not in self._user_args:
+                raise TypeError(
+                    f"{type(self).__name__}.forward got the unknown argument {name!r}; it hands "
+                    "on those that end in '_dict', if message takes them without that"
+                )
         hop = hop_of(edge_index_dict)
         own = None if hop is None else destinations("x_dict", x_dict, hop.rows)
         returns = (return_semantic_attention_weights, return_attention_weights)
-        if batch_dict is None and semantic_weights_dict is None and not any(returns):
+        if (
+            batch_dict is None
+            and semantic_weights_dict is None
+            and not any(returns)
+            and not message_dicts
+        ):
             out_dict = self._schedule.run(self, self._convolve, (x_dict, own, edge_index_dict))
             return self.masks.tie(out_dict, x_dict)
         if hop is not None and batch_dict is not None:
             batch_dict = destinations("batch_dict", batch_dict, hop.rows)
         tape = Tape()
         hidden, relations = self._prepare(tape, x_dict, own, edge_index_dict)
-        z, weights = self._attend(tape, relations, edge_index_dict, return_attention_weights)
+        z, weights = self._attend(
+            tape, relations, edge_index_dict, return_attention_weights, message_dicts
+        )
         out_dict, by_node_type = self._weigh(hidden, z, batch_dict, semantic_weights_dict)
         semantic = {
             edge_type: share
@@ -284,11 +301,15 @@ class HANConv(FusedConv):
         relations: list[Relation],
         edge_index_dict: Mapping[EdgeType, Any],
         with_weights: bool = False,
+        message_dicts: Any = None,
     ) -> tuple[dict[EdgeType, Tensor], dict[EdgeType, Tensor]]:
         """The first level: each edge type's ``z`` and, if wanted, its attention weights."""
         batches = Batches(tape, [Relation(kind, kind, term) for kind, _, term in relations])
         if self._needs_propagate():
-            z = {k: self._propagate(k, term, edge_index_dict[k]) for k, _, term in relations}
+            z = {
+                k: self._propagate(k, term, edge_index_dict[k], message_dicts or {})
+                for k, _, term in relations
+            }
         else:
             z = {kind: out for (kind, _), out in batches.run().items()}
         weights = {}
@@ -298,23 +319,31 @@ class HANConv(FusedConv):
             weights.update({r.edge_type: a.to(step.dtype) for r, a in zip(own, found)})
         return {kind: self.act(z[kind]) for kind, _, _ in relations}, weights
 
-    def _propagate(self, kind: EdgeType, term: AttentionTerm, edges: Any) -> Tensor:
+    def _propagate(self, kind: EdgeType, term: AttentionTerm, edges: Any, dicts: Any) -> Tensor:
         """One call for each edge type, with the arguments that PyG passes."""
         name, ends = edge_argument(kind), (term.x_src, term.x_dst)
         x = tuple([h.unflatten(1, term.att_src.shape[1:]) for h in ends if h is not None])
         pairs = term.edge_index.pairs(name)
         check_ranges([(name, "node", ids, h.size(0)) for ids, h in zip(pairs, x)])
         alpha = ((x[0] * term.att_src).sum(2), (x[1] * term.att_dst).sum(2))
+        more = {key[:-5]: values.get(kind) for key, values in dicts.items()}
+        if hop_of(edges) is not None:
+            more = {
+                key: kept_rows((f"{key}_dict", kind), v, edges) if isinstance(v, Tensor) else v
+                for key, v in more.items()
+            }
         mask = self.masks.scale(kind, pairs.size(1), term.x_src)
         if mask is not None:
-            return self.propagate(self.oriented(pairs), routing=Routing(mask), x=x, alpha=alpha)
+            return self.propagate(
+                self.oriented(pairs), routing=Routing(mask), x=x, alpha=alpha, **more
+            )
         edges = unplanned(edges)
         is_usual = (
             not isinstance(edges, Tensor)
             or edges.layout != torch.strided
             or edges.dtype == torch.long
         )
-        return self.propagate(edges if is_usual else edges.long(), x=x, alpha=alpha)
+        return self.propagate(edges if is_usual else edges.long(), x=x, alpha=alpha, **more)
 
     def _weigh(
         self,

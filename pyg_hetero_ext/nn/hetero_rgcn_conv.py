@@ -17,7 +17,6 @@ from pyg_hetero_ext.graph.features import densify
 from pyg_hetero_ext.graph.formats import read_adjacency
 from pyg_hetero_ext.graph.plan import plan_each
 from pyg_hetero_ext.nn import schema
-from pyg_hetero_ext.nn.base import Routing
 from pyg_hetero_ext.nn.blocks import destinations, hop_of, kept_rows, whole_symmetric
 from pyg_hetero_ext.nn.keys import type_keys
 from pyg_hetero_ext.nn.lazy import (
@@ -29,6 +28,7 @@ from pyg_hetero_ext.nn.lazy import (
     reset_glorot,
 )
 from pyg_hetero_ext.nn.masks import EdgeMasks
+from pyg_hetero_ext.nn.messages.propagate import Routing
 from pyg_hetero_ext.nn.relational import RelationalConv
 
 

@@ -10,16 +10,19 @@ import torch
 from torch import Tensor
 
 from pyg_hetero_ext.engine.edges import Edges
-from pyg_hetero_ext.nn.base import Routing
 from pyg_hetero_ext.nn.hooks import watches_messages, watches_sums
+from pyg_hetero_ext.nn.messages.propagate import Routing
 from pyg_hetero_ext.nn.relational import ZERO_WHEN_EMPTY
 
+_SUMS = ("aggregate", "update", "propagate")
 _PYG_PASSES = {"x", "x_i", "x_j", "edge_type_ptr"}
 
 
 def is_written_for_pyg(conv: Any, stock: type) -> bool:
     """Whether the layer has code of the user's, which asks only for what PyG would pass."""
     is_custom = conv.overrides(stock) or watches_messages(conv) or watches_sums(conv)
+    if conv.edgewise is not None and not (conv.overrides(stock, _SUMS) or watches_sums(conv)):
+        return False  # It has declared that sharing a call makes no difference.
     return is_custom and all([name in _PYG_PASSES for name in conv._user_args])
 
 
@@ -37,7 +40,7 @@ def propagate_each(
     tables = table[:, order].split(counts, 1)
     scales = [None] * len(counts) if scale is None else scale[order].split(counts)
     # Unless the user's code sees the sums, only the nodes that have edges need them.
-    sees_sums = conv.overrides(stock, ("aggregate", "update", "propagate")) or watches_sums(conv)
+    sees_sums = conv.overrides(stock, _SUMS) or watches_sums(conv)
     by_slot = not sees_sums and type(conv.aggr_module) in ZERO_WHEN_EMPTY
     has_features, first = sources.is_floating_point(), 0
     found: list[Tensor] = []

@@ -11,8 +11,11 @@ from pyg_hetero_ext.checks import check_positive, check_shape
 from pyg_hetero_ext.engine.edges import Edges
 from pyg_hetero_ext.engine.steps import LinearStep, block_shape
 from pyg_hetero_ext.engine.tape import Tape
-from pyg_hetero_ext.kernels.jobs import DST, DST_NODES, DST_SLOTS
-from pyg_hetero_ext.nn.base import FusedConv, Routing
+from pyg_hetero_ext.kernels.jobs import DST, DST_NODES, DST_SLOTS, SRC_NODES
+from pyg_hetero_ext.nn.base import FusedConv
+from pyg_hetero_ext.nn.hooks import watches_sums
+from pyg_hetero_ext.nn.messages.product import Product
+from pyg_hetero_ext.nn.messages.propagate import Routing
 from pyg_hetero_ext.nn.rules import LINEAR_AGGREGATIONS
 from pyg_hetero_ext.tracing import constant
 
@@ -106,15 +109,20 @@ class RelationalConv(FusedConv):
         """One ``propagate`` for all relations, into slots; then each slot meets its weight."""
         table, num_slots = edges.table()
         slots = {"index": table[3], "dim_size": num_slots, "size_i": num_slots}
-        rows = self.propagate(
+        is_stock = weight_for is not None and not self.overrides(FusedConv, ("update", "propagate"))
+        is_stock = is_stock and not watches_sums(self)
+        rows: Any = self.propagate(
             self.oriented(table[:2]),
             size=self.oriented(edges.num_nodes()),
-            routing=Routing(routing.scale, {**routing.replace, **slots}),
+            routing=Routing(routing.scale, {**routing.replace, **slots}, takes_product=is_stock),
             x=x[0] if x[0] is x[1] else x,
             edge_type=table[2],
             edge_type_ptr=None,
             **kwargs,
         )
+        if isinstance(rows, Product):
+            assert weight_for is not None
+            return self._multiply_product(edges, rows, weight_for(rows.x))
         check_shape("the result of aggregate and update", rows, num_slots, "features")
         weight = None if weight_for is None else weight_for(rows)
         if type(self.aggr_module) in ZERO_WHEN_EMPTY or self.aggr_module is None:
@@ -127,6 +135,17 @@ class RelationalConv(FusedConv):
             return out + empty * max(edges.num_types, 1)
         summed = weight.sum(0).view(-1, *weight.shape[-2:])
         return out + (empty.view(summed.size(0), 1, -1) @ summed).flatten()
+
+    def _multiply_product(self, edges: Edges, product: Product, weight: Tensor) -> Tensor:
+        """The stock layer's operator, with what ``message`` multiplies by as the edge weights."""
+        step = LinearStep(edges, weight, LINEAR_AGGREGATIONS[type(self.aggr_module)])
+        shape, count = block_shape(weight.shape[1:]), max(edges.num_types, 1)
+        source = step.input("x", product.x, shape, weight)
+        target = step.target(None, None, edges.nodes(DST), self.out_channels)
+        weights = (step.operand(weight),)
+        step.jobs.append((SRC_NODES, source, DST_NODES, target, weights, shape, False, 0, count))
+        step.add_edge_weight(None if product.weight is None else product.weight.reshape(-1))
+        return step.run(Tape(edges.scope))[None, ()]
 
     def multiply_slots(self, edges: Edges, rows: Tensor, weight: Tensor | None) -> Tensor:
         """Sums each destination slot's ``rows`` times its relation's ``weight`` into its node."""

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,6 +24,8 @@ from pyg_hetero_ext.kernels.dense import sum_dtype
 from pyg_hetero_ext.nn.base import FusedConv
 from pyg_hetero_ext.nn.blocks import hop_of, kept_rows, whole_edges, whole_symmetric
 from pyg_hetero_ext.nn.hooks import has_hooks, is_intercepted
+from pyg_hetero_ext.nn.message_passing import fusing
+from pyg_hetero_ext.nn.messages.propagate import last_report
 from pyg_hetero_ext.nn.rules import REPLAYABLE, RULES
 from pyg_hetero_ext.nn.semantic_attention import order_free
 
@@ -53,6 +56,8 @@ def convolve(tape: Tape, calls: list[RelationCall], summed: bool) -> dict[Any, A
         how[kind] = term if isinstance(term, str) else BATCHED
         if isinstance(term, str):
             found[kind], tape.is_void = ((kind,), _run_alone(call, cut)), True
+            report = None if torch.compiler.is_compiling() else last_report(call.conv)
+            how[kind] = term if report is None else f"{term} (messages {report})"
         else:
             relations.append(Relation(kind, kind[2] if summed else kind, term))
     for (_, kinds), out in Batches(tape, relations).run().items():
@@ -90,9 +95,13 @@ def _run_alone(call: RelationCall, cut: RelationCall) -> Any:
     if cut is not call and getattr(conv, "norm", None) == "sym":
         raise _needs_degrees(conv)
     args, kwargs = map(unplanned, cut.args), {name: unplanned(v) for name, v in cut.kwargs.items()}
+    run = conv
     if isinstance(conv, GCNConv) and (cut is not call or call.edge_type[0] != call.edge_type[2]):
-        return _bipartite_gcn(conv, *args, **kwargs)
-    return conv(*args, **kwargs)
+        run = partial(_bipartite_gcn, conv)
+    if torch.compiler.is_compiling() or not isinstance(conv, MessagePassing):
+        return run(*args, **kwargs)
+    with fusing(conv):
+        return run(*args, **kwargs)
 
 
 def _needs_degrees(conv: Module) -> ValueError:

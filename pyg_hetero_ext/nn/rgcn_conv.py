@@ -26,9 +26,9 @@ from pyg_hetero_ext.graph.features import densify
 from pyg_hetero_ext.graph.formats import Adjacency, read_adjacency
 from pyg_hetero_ext.graph.plan import Plan, unplanned
 from pyg_hetero_ext.kernels.jobs import DST, DST_NODES, ROWS, SRC_NODES, SRC_SLOTS
-from pyg_hetero_ext.nn.base import Routing
 from pyg_hetero_ext.nn.blocks import bipartite, hop_of, kept_rows, whole_symmetric
 from pyg_hetero_ext.nn.lazy import LazyModule, is_lazy, materialise, new_parameter, reset_glorot
+from pyg_hetero_ext.nn.messages.propagate import Routing
 from pyg_hetero_ext.nn.relation_loop import is_written_for_pyg, propagate_each
 from pyg_hetero_ext.nn.relational import RelationalConv
 from pyg_hetero_ext.nn.rules import LINEAR_AGGREGATIONS, built_in_rule, not_linear, pair
@@ -199,10 +199,11 @@ class RGCNConv(RelationalConv, LazyModule):
         if self.norm == "sym":
             whole = whole_symmetric(plan, edge_weight, self.weight.dtype)
         for name, value in kwargs.items():  # As PyG reads the names that message asks for.
+            is_tensor = isinstance(value, Tensor) and value.dim() > 0
             is_lifted = f"{name}_i" in self._user_args or f"{name}_j" in self._user_args
             if is_lifted:
                 kwargs[name] = bipartite(value, plan)
-            elif isinstance(value, Tensor) and value.dim() > 0:
+            elif name in (self.edgewise or ()) or (self.edgewise is None and is_tensor):
                 kwargs[name] = kept_rows(name, value, plan)
         return None, kept, whole, kwargs
 

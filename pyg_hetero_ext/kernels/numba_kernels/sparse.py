@@ -159,6 +159,26 @@ def spmm(matrix: Csr, x: Tensor, weight: Tensor | None = None) -> Tensor:
     return out
 
 
+@Kernel
+def _add_rows(
+    _: int, __: int, total: Floats, ids: Ints, rows: Floats, count: int, width: int
+) -> None:
+    for row in range(count):
+        ahead = total + ids[min(row + _AHEAD, count - 1)] * width
+        _copy_row(total + ids[row] * width, (rows + row * width, ahead, one(rows)), width, True)
+
+
+def add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
+    """``total.index_add_(0, ids, rows)``, several times as fast."""
+    if total.itemsize < 4:
+        return total.index_add_(0, ids, rows)
+    check_shape(rows, ids.numel(), *total.shape[1:])
+    _add_rows(
+        1, total.dtype, (total, ids.int().contiguous(), rows), ids.numel(), total.shape[1:].numel()
+    )
+    return total
+
+
 @helper
 def fetch_row(row: Floats, width: int) -> None:
     for first in range(0, min(width, 256), 16):

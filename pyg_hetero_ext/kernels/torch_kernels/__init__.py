@@ -3,7 +3,8 @@
 import sys
 from functools import partial
 
-from pyg_hetero_ext.kernels.dense import matmul
+from pyg_hetero_ext.kernels import heads
+from pyg_hetero_ext.kernels.dense import add_rows, matmul
 from pyg_hetero_ext.kernels.lookup import sparse_basis_products
 from pyg_hetero_ext.kernels.torch_kernels import linear
 from pyg_hetero_ext.kernels.torch_kernels.attention import attention_backward, attention_forward
@@ -17,3 +18,4 @@ SUPPORTS_HALF = False
 linear_forward = partial(linear.linear_forward, sys.modules[__name__])
 linear_backward = partial(linear.linear_backward, sys.modules[__name__])
 basis_products = partial(sparse_basis_products, spmm, sddmm)
+head_sums, head_dots = partial(heads.head_sums, spmm), partial(heads.head_dots, sddmm)
