@@ -10,14 +10,14 @@ from torch_geometric.typing import WITH_PYG_LIB, WITH_SEGMM
 from benchmarks import graphs, layers
 from benchmarks.steps import han_for_dgl, training_step
 
-# Title, graph, widths (none for no features), options and the target on the CPU.
+# Title, graph, widths (none for no features) and options.
 RGCN_ROWS = [
-    ("AIFB, 64 to 64", "AIFB", (64, 64), {}, 3.5),
-    ("MUTAG, 64 to 64, 30 bases", "MUTAG", (64, 64), {"num_bases": 30}, 20),
-    ("MUTAG, featureless to 16, 30 bases", "MUTAG", (0, 16), {"num_bases": 30}, 3),
-    ("WN18RR, 200 to 200, 2 bases", "WN18RR", (200, 200), {"num_bases": 2}, 9),
-    ("FB15k-237, 100 to 100", "FB15k-237", (100, 100), {}, 8),
-    ("FB15k-237, 500 to 500, 100 blocks", "FB15k-237", (500, 500), {"num_blocks": 100}, 25),
+    ("AIFB, 64 to 64", "AIFB", (64, 64), {}),
+    ("MUTAG, 64 to 64, 30 bases", "MUTAG", (64, 64), {"num_bases": 30}),
+    ("MUTAG, featureless to 16, 30 bases", "MUTAG", (0, 16), {"num_bases": 30}),
+    ("WN18RR, 200 to 200, 2 bases", "WN18RR", (200, 200), {"num_bases": 2}),
+    ("FB15k-237, 100 to 100", "FB15k-237", (100, 100), {}),
+    ("FB15k-237, 500 to 500, 100 blocks", "FB15k-237", (500, 500), {"num_blocks": 100}),
 ]
 
 
@@ -28,7 +28,6 @@ class Case(NamedTuple):
     title: str
     build: Callable
     contenders: list[str]
-    target: float | None = None
     weigh: bool = False
     work: Callable | None = None
     captured: bool = False  # in bfloat16, each contender replaying a CUDA graph
@@ -39,7 +38,7 @@ def _bind(function, *arguments):
     return lambda contender, device, dtype: function(contender, *arguments, device, dtype)
 
 
-def _rgcn(cuda, group, title, load, widths, options=None, mode="train", target=None, skip=()):
+def _rgcn(cuda, group, title, load, widths, options=None, mode="train", skip=()):
     options, names = options or {}, ["ours", "RGCNConv", "FastRGCNConv"]
     if WITH_SEGMM and widths[0] and not options:  # PyG uses it for full weights only.
         names.append("pyg-lib")
@@ -48,7 +47,7 @@ def _rgcn(cuda, group, title, load, widths, options=None, mode="train", target=N
     names = ["ours"] if group == "scaling" else [name for name in names if name not in skip]
     work = partial(layers.rgcn_work, load, widths, options) if group == "rgcn" else None
     build = _bind(layers.rgcn, load, widths, options, mode)
-    case = Case(group, title, build, names, target, group in ("rgcn", "scaling"), work)
+    case = Case(group, title, build, names, group in ("rgcn", "scaling"), work)
     if cuda or group != "rgcn" or not widths[0]:
         return case
     return case._replace(for_dgl=partial(layers.rgcn_for_dgl, load, widths, options))
@@ -62,9 +61,9 @@ def _segments(cuda, group, name, width):
     return Case(group, title, _bind(layers.segments, load, width), names, work=work)
 
 
-def _step(title, name, target, tuned=False, load=graphs.dblp, extra=()):
+def _step(title, name, tuned=False, load=graphs.dblp, extra=()):
     build = _bind(training_step, load, name, tuned)
-    return Case("steps", title, build, ["ours", "PyG", *extra], target, name == "han-metapaths")
+    return Case("steps", title, build, ["ours", "PyG", *extra], name == "han-metapaths")
 
 
 def _real(name):
@@ -72,18 +71,18 @@ def _real(name):
 
 
 def cuda_cases():
-    cases = [_rgcn(True, "rgcn", title, _real(name), *rest) for title, name, *rest, _ in RGCN_ROWS]
+    cases = [_rgcn(True, "rgcn", title, _real(name), *rest) for title, name, *rest in RGCN_ROWS]
     large = partial(graphs.synthetic, 1_000_000, 20_000_000, 32, hubs=True)
     cases.append(_rgcn(True, "rgcn", "synthetic, 20M edges, 64 to 64", large, (64, 64)))
     plan = ["ours, Plan"]
     cases += [
-        _step("tutorial HAN", "han", 3, extra=plan),
-        _step("tutorial GAT", "gat", 3, extra=plan),
-        _step("two-layer SAGE", "sage", 3, extra=plan),
-        _step("HAN on APA, APCPA, APTPA", "han-metapaths", 8, extra=plan),
+        _step("tutorial HAN", "han", extra=plan),
+        _step("tutorial GAT", "gat", extra=plan),
+        _step("two-layer SAGE", "sage", extra=plan),
+        _step("HAN on APA, APCPA, APTPA", "han-metapaths", extra=plan),
     ]
-    for title, name, *rest, _ in (RGCN_ROWS[0], RGCN_ROWS[3], RGCN_ROWS[4]):
-        cases.append(_rgcn(True, "new graph", title, _real(name), *rest, "new graph", 2))
+    for title, name, *rest in (RGCN_ROWS[0], RGCN_ROWS[3], RGCN_ROWS[4]):
+        cases.append(_rgcn(True, "new graph", title, _real(name), *rest, "new graph"))
     for name in ("AIFB", "MUTAG", "BGS", "AM", "FB15k-237"):
         cases += [_segments(True, "segments", name, width) for width in (32, 64, 128, 256)]
     return cases + [_captured(case) for case in cases if case.group in ("rgcn", "steps")]
@@ -156,7 +155,7 @@ def _wide():
         batch = ("a new sampled batch", graphs.sampled_batch)
         steps += [(name, *batch) for name in ("han", "gat", "sage")]
     for name, title, load in steps:
-        step = _step(f"{name.upper()} step, {title}", name, None, load=load)
+        step = _step(f"{name.upper()} step, {title}", name, load=load)
         cases.append(step._replace(group="wide"))
     return cases
 
@@ -172,22 +171,19 @@ def _small():
 
 
 def cpu_cases():
-    cases = [
-        _rgcn(False, "rgcn", title, _real(name), *rest, target=target)
-        for title, name, *rest, target in RGCN_ROWS
-    ]
+    cases = [_rgcn(False, "rgcn", title, _real(name), *rest) for title, name, *rest in RGCN_ROWS]
     many = partial(graphs.synthetic_schema, 10, 200, 1000, 1000, 64)
     cases += [
-        _step("tutorial HAN", "han", 5),
-        _step("tutorial GAT", "gat", 6),
-        _step("two-layer SAGE", "sage", 12),
-        _step("tutorial HAN, CSR features, targets", "han", 10, tuned=True),
-        _step("tutorial GAT, CSR features, targets", "gat", 3, tuned=True),
-        _step("HAN on APA, APCPA, APTPA", "han-metapaths", 10)._replace(for_dgl=han_for_dgl),
-        _step("SAGE, synthetic, 200 edge types", "sage", 5, load=many),
-        _step("GAT, synthetic, 200 edge types", "gat", 5, load=many),
-        _step("SAGE, synthetic, 200 edge types, targets", "sage", None, True, many),
-        _step("GAT, synthetic, 200 edge types, targets", "gat", None, True, many),
+        _step("tutorial HAN", "han"),
+        _step("tutorial GAT", "gat"),
+        _step("two-layer SAGE", "sage"),
+        _step("tutorial HAN, CSR features, targets", "han", tuned=True),
+        _step("tutorial GAT, CSR features, targets", "gat", tuned=True),
+        _step("HAN on APA, APCPA, APTPA", "han-metapaths")._replace(for_dgl=han_for_dgl),
+        _step("SAGE, synthetic, 200 edge types", "sage", load=many),
+        _step("GAT, synthetic, 200 edge types", "gat", load=many),
+        _step("SAGE, synthetic, 200 edge types, targets", "sage", True, many),
+        _step("GAT, synthetic, 200 edge types, targets", "gat", True, many),
         *_wide(),
         *_small(),
     ]
@@ -195,7 +191,7 @@ def cpu_cases():
         load = partial(graphs.synthetic, int(millions * 50_000), int(millions * 1e6), 20, True)
         cases.append(_rgcn(False, "scaling", f"{millions}M edges, 64 to 64", load, (64, 64)))
     for name in ("han", "sage"):
-        step = _step(f"{name.upper()} step", name, None)
+        step = _step(f"{name.upper()} step", name)
         cases.append(step._replace(group="compile", contenders=["ours", "ours, compiled"]))
     layer = _rgcn(False, "compile", "RGCNConv, FB15k-237, 100", _real("FB15k-237"), (100, 100))
     return [*cases, layer._replace(contenders=["ours", "ours, compiled"])]

@@ -33,8 +33,6 @@ def _cells(row):
         cells["speed-up"] = f"{speedup(row):.1f}x"
     if one_thread := speedup(row, "one_thread_ms"):
         cells["on one thread"] = f"{one_thread:.1f}x"
-    if row["target"]:
-        cells["target"] = f"{row['target']}x"
     if row["floor_ms"] and "ms" in ours:
         cells["ours / floor"] = f"{ours['ms'] / row['floor_ms']:.1f}"
     if "mb" in ours:

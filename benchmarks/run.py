@@ -155,12 +155,7 @@ def main():
                 references[case.title] = reference or found
                 if case.weigh and "ms" in figures[name] and name != "DGL":
                     figures[name] |= workers.run(_weigh, index, dtype, name)[0]
-            row = {
-                "group": case.group,
-                "title": case.title,
-                "dtype": str(dtype)[6:],
-                "target": case.target,
-            }
+            row = {"group": case.group, "title": case.title, "dtype": str(dtype)[6:]}
             results["rows"].append(
                 row | {"floor_ms": floors.get((index, dtype)), "figures": figures}
             )
