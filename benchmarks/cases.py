@@ -5,9 +5,10 @@ from functools import partial
 from itertools import product
 from typing import NamedTuple
 
-from torch_geometric.typing import WITH_PYG_LIB, WITH_SEGMM
+from torch_geometric.typing import WITH_PYG_LIB, WITH_SEGMM, WITH_TORCH_SPARSE
 
-from benchmarks import graphs, layers
+from benchmarks import batches, graphs, layers, sampled
+from benchmarks.report import BLOCKS, PLANS
 from benchmarks.steps import han_for_dgl, training_step
 
 # Title, graph, widths (none for no features) and options.
@@ -32,6 +33,7 @@ class Case(NamedTuple):
     work: Callable | None = None
     captured: bool = False  # in bfloat16, each contender replaying a CUDA graph
     for_dgl: Callable | None = None  # makes the task of dgl_peer
+    apart: tuple[str, ...] = ()  # contenders with another result, checked against each other
 
 
 def _bind(function, *arguments):
@@ -170,6 +172,32 @@ def _small():
     return cases
 
 
+def _sampled():
+    def case(title, sample, size, name, extra=(PLANS,), inference=False):
+        build = _bind(sampled.step, sample, size, name, inference)
+        return Case("sampled", title, build, ["ours", "PyG", *extra])
+
+    cases = []
+    if WITH_PYG_LIB:
+        for name in ("SAGE", "GAT", "HAN"):
+            large = case(f"like mag, 1,024 seeds, {name}", batches.mag, 1024, name, (PLANS, BLOCKS))
+            # On blocks, HAN's semantic mean covers only the computed rows.
+            cases.append(large._replace(weigh=True, apart=(PLANS, BLOCKS) * (name == "HAN")))
+        cases += [
+            case("like mag, 32 seeds, SAGE", batches.mag, 32, "SAGE", (PLANS, BLOCKS)),
+            case("like RelBench, 32 seeds", batches.relbench, 32, "HeteroConv"),
+            case("like RelBench, 512 seeds", batches.relbench, 512, "HeteroConv"),
+            case("link prediction, 128 pairs, SAGE", batches.links, 64, "SAGE"),
+            case("inference, 1,024 seeds, SAGE", batches.mag, 1024, "SAGE", inference=True),
+        ]
+    if WITH_TORCH_SPARSE:
+        cases.append(case("HGTLoader, 1,024 seeds, SAGE", batches.hgt, 1024, "SAGE"))
+    return cases + [
+        case(f"DataLoader, {size} small graphs", batches.small_graphs, size, "HeteroConv", ())
+        for size in (16, 128)
+    ]
+
+
 def cpu_cases():
     cases = [_rgcn(False, "rgcn", title, _real(name), *rest) for title, name, *rest in RGCN_ROWS]
     many = partial(graphs.synthetic_schema, 10, 200, 1000, 1000, 64)
@@ -186,6 +214,7 @@ def cpu_cases():
         _step("GAT, synthetic, 200 edge types, targets", "gat", True, many),
         *_wide(),
         *_small(),
+        *_sampled(),
     ]
     for millions in (0.5, 1, 2, 5):
         load = partial(graphs.synthetic, int(millions * 50_000), int(millions * 1e6), 20, True)

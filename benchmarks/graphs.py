@@ -81,12 +81,17 @@ def _convert(name):
     return tuple(_sorted(data.edge_index, data.edge_type, data.num_nodes, relations))
 
 
-def _load(name):
+def cached(name, make):
+    """What ``make()`` returns, which is kept in a file after the first call."""
     file = Path(os.environ.get("PYG_HETERO_CACHE", "data/benchmarks"), f"{name}.pt")
     if not file.exists():
         file.parent.mkdir(parents=True, exist_ok=True)
-        torch.save(_convert(name), file)
+        torch.save(make(), file)
     return torch.load(file, weights_only=True)
+
+
+def _load(name):
+    return cached(name, lambda: _convert(name))
 
 
 def knowledge_graph(name):

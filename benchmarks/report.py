@@ -6,10 +6,14 @@ import sys
 from itertools import groupby
 from pathlib import Path
 
+# Contenders on mini-batches that compute only what reaches the seeds. They get their own columns.
+PLANS, BLOCKS = "ours, layer_plans", "PyG, blocks"
+
 
 def _best(row, key):
     """The peer with the least ``key``, and that value."""
     peers = {n: f[key] for n, f in row["figures"].items() if key in f and not n.startswith("ours")}
+    peers.pop(BLOCKS, None)
     return min(peers.items(), key=lambda item: item[1], default=None)
 
 
@@ -31,12 +35,20 @@ def _cells(row):
     if speedup(row):
         cells["fastest peer, ms"] = f"{peer[0]} {_number(peer[1])}"
         cells["speed-up"] = f"{speedup(row):.1f}x"
+    plans, blocks = (row["figures"].get(name, {}) for name in (PLANS, BLOCKS))
+    if "ms" in plans and peer:
+        cells["with plans"] = f"{peer[1] / plans['ms']:.1f}x"
+    if "ms" in plans and "ms" in blocks:
+        cells["PyG on blocks, ms"] = _number(blocks["ms"])
+        cells["plans over blocks"] = f"{blocks['ms'] / plans['ms']:.1f}x"
     if one_thread := speedup(row, "one_thread_ms"):
         cells["on one thread"] = f"{one_thread:.1f}x"
     if row["floor_ms"] and "ms" in ours:
         cells["ours / floor"] = f"{ours['ms'] / row['floor_ms']:.1f}"
     if "mb" in ours:
         cells["ours, MB"] = _number(ours["mb"])
+        if "mb" in plans:
+            cells["with plans, MB"] = _number(plans["mb"])
         if leanest:
             cells["leanest peer, MB"] = _number(leanest[1])
     remarks = {name: f.get("failure") or f.get("note") for name, f in row["figures"].items()}

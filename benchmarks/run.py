@@ -150,10 +150,11 @@ def main():
             if case.captured and dtype != torch.bfloat16:
                 continue
             for name in names:
-                reference = references.get(case.title)  # ours, in float32
+                key = (case.title, name in case.apart)
+                reference = references.get(key)  # the first contender's, in float32
                 figures[name], found = workers.run(_contend, index, dtype, seconds, name, reference)
-                references[case.title] = reference or found
-                if case.weigh and "ms" in figures[name] and name != "DGL":
+                references[key] = reference or found
+                if case.weigh and "ms" in figures[name] and name not in ("DGL", report.BLOCKS):
                     figures[name] |= workers.run(_weigh, index, dtype, name)[0]
             row = {"group": case.group, "title": case.title, "dtype": str(dtype)[6:]}
             results["rows"].append(
@@ -165,6 +166,8 @@ def main():
     print(f"\n{report.tables(results)}")
     failures = [f.get("failure", "") for row in results["rows"] for f in row["figures"].values()]
     ours_failed = any(
-        {"failure", "note"} & row["figures"]["ours"].keys() for row in results["rows"]
+        {"failure", "note"} & row["figures"].get(name, {}).keys()
+        for row in results["rows"]
+        for name in ("ours", report.PLANS)
     )
     sys.exit(int(ours_failed or any("differ" in failure for failure in failures)))
