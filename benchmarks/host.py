@@ -4,6 +4,8 @@ It needs Triton and the data sets, but no GPU. ``counting.py`` says what is coun
 ``--details``, each of our rows also lists its operators, launches, waits and Python functions.
 """
 
+import copy
+import pickle
 import sys
 from functools import partial
 from itertools import accumulate
@@ -19,14 +21,25 @@ from pyg_hetero_ext import nn as ours
 from pyg_hetero_ext.experiments import models
 from pyg_hetero_ext.experiments.recipes import with_zero_features
 from pyg_hetero_ext.ops import segment_matmul
+from pyg_hetero_ext.transforms import AddLayerPlans
+
+
+def _from_a_worker(task, layers):
+    """A pickled batch with plans for 32 seeds. Each time it is loaded, all its tensors are new."""
+    batch = copy.copy(task.data)
+    batch[task.target].batch_size = 32
+    return pickle.dumps(AddLayerPlans(layers)(batch))
 
 
 def model_step(task, name, library, graph="known", details=None):
-    """A tutorial model. ``graph`` is "known", "new" or "Plan"."""
+    """A tutorial model. ``graph`` is "known", "new", "Plan" or "AddLayerPlans"."""
     if name == "HAN":
         model = models.HAN(task, library.HANConv(-1, 128, task.data.metadata(), 8, dropout=0.6))
     else:
         model = models.Converted(task, getattr(models, name)(task.num_classes), library.to_hetero)
+    if graph == "AddLayerPlans":
+        sent = _from_a_worker(task, 2 if name == "SAGE" else 1)
+        return count(model, model.parameters, lambda: [pickle.loads(sent)], details=details)
     x, edges = task.data.x_dict, {k: e.clone() for k, e in task.data.edge_index_dict.items()}
     if graph == "Plan":
         edges = {kind: ours.Plan(index) for kind, index in edges.items()}
@@ -80,13 +93,19 @@ def main():
         for name, step in steps.items()
         for graph in ("known", "Plan", "new")
     ]
+    rows += [
+        (f"{name}, new with AddLayerPlans", partial(steps[name], ours, "AddLayerPlans"), None)
+        for name in ("HAN", "GAT", "SAGE")
+    ]
     rows.append(("segment_matmul", partial(segment_step, graphs.relation_sizes("AIFB")), None))
-    print("| step, graph | PyG: calls / python / nodes |", " | ".join(Counts._fields), "|")
-    print("|---|--:|" + "--:|" * len(Counts._fields))
+    columns = (*Counts._fields, "sorts")
+    print("| step, graph | PyG: calls / python / nodes |", " | ".join(columns), "|")
+    print("|---|--:|" + "--:|" * len(columns))
     for title, our_step, their_step in rows:
         details = {}
         theirs = " / ".join(map(str, their_step()[:3])) if their_step else ""
-        print(f"| {title} | {theirs} |", " | ".join(map(str, our_step(details))), "|", flush=True)
+        found = (*our_step(details), details["operators"]["sort"])
+        print(f"| {title} | {theirs} |", " | ".join(map(str, found)), "|", flush=True)
         if "--details" in sys.argv:
             _print_details(details)
 

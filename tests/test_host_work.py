@@ -57,6 +57,16 @@ def test_budgets(name, graph):
     assert found.uploads == 0 or graph == "new"
 
 
+@pytest.mark.parametrize("name", ["HAN", "GAT", "SAGE"])
+def test_a_new_batch_with_a_workers_plans_neither_waits_nor_sorts_its_edges(name):
+    planned, plain = {}, {}
+    assert STEPS[name]("AddLayerPlans", planned).waits == 0
+    assert STEPS[name]("new", plain).waits == 1
+    assert planned["launches"]["_make_keys"] == 0 < plain["launches"]["_make_keys"]
+    # The only sorts left order the entries of the operators' own matrices.
+    assert planned["operators"]["sort"] == planned["launches"]["_list_rows"]
+
+
 def test_segment_matmul_budget():
     found = segment_step([700, 0, 30])
     assert (found.calls, found.nodes, found.waits, found.uploads) == (8, 1, 0, 0)
