@@ -1,4 +1,6 @@
 import json
+import multiprocessing
+import os
 from urllib.error import URLError
 
 import pytest
@@ -7,9 +9,11 @@ from torch_geometric import nn as pyg
 
 from pyg_hetero_ext import nn
 from pyg_hetero_ext.experiments import load_task, make_recipe, models, train
+from pyg_hetero_ext.experiments.batches import MiniBatches
 from pyg_hetero_ext.experiments.cli import main
-from pyg_hetero_ext.experiments.recipes import with_zero_features
-from tests.helpers import assert_close, with_grads
+from pyg_hetero_ext.experiments.recipes import MODELS, with_zero_features
+from pyg_hetero_ext.transforms import AddLayerPlans
+from tests.helpers import assert_close, needs, with_grads
 
 
 def run(capsys, *arguments):
@@ -38,6 +42,72 @@ def test_every_model_learns_and_plots(capsys, tmp_path, model):
     assert result["test_accuracy"] > 0.6
     expected = {"curves.png", "embeddings.png", *["semantic_weights.png"] * ("han" in model)}
     assert {file.name for file in tmp_path.iterdir()} == expected
+
+
+def first_batch(recipe, seeds, fanout, num_workers=0):
+    cpu, fanouts = torch.device("cpu"), [fanout] * recipe.hops
+    return next(MiniBatches(recipe.task, cpu, len(seeds), fanouts, num_workers)(seeds)).data
+
+
+@needs("pyg_lib")
+@pytest.mark.parametrize(
+    ("name", "options"), [("rgcn", {}), ("rgcn", {"norm": "sym"}), ("gat", {}), ("sage", {})]
+)
+def test_a_workers_plans_give_the_seeds_rows_of_the_full_graph(name, options):
+    recipe, seeds = make_recipe(name, load_task("synthetic"), **options), torch.tensor([9, 2, 700])
+    model = recipe.build().eval()
+    expected = with_grads(model(recipe.task.data)[seeds], list(model.parameters()))
+    out = model(first_batch(recipe, seeds, -1, num_workers=1))
+    assert_close(with_grads(out, list(model.parameters())), expected, torch.float32)
+
+
+@needs("pyg_lib")
+@pytest.mark.parametrize("name", MODELS)
+def test_every_model_computes_only_the_seeds_of_a_mini_batch(name):
+    recipe = make_recipe(name, load_task("synthetic"))
+    assert recipe.build()(first_batch(recipe, torch.arange(5), 3)).shape == (5, 4)
+
+
+@needs("pyg_lib")
+def test_a_workers_batch_is_not_taken_for_an_earlier_one_at_its_address():
+    """With one neighbour for each seed, many batches have one size, so shared memory is reused."""
+    recipe, seeds = make_recipe("gat", load_task("synthetic")), torch.arange(1200)
+    model, runs = recipe.build(), []
+    model(recipe.task.data)
+    for workers in (0, 1):
+        torch.manual_seed(0)
+        batches = MiniBatches(recipe.task, torch.device("cpu"), 24, [1], workers)
+        with torch.no_grad():
+            runs.append(torch.cat([model(batch.data) for batch in batches(seeds)]))
+    assert torch.equal(*runs)
+
+
+@needs("pyg_lib")
+def test_plans_for_another_depth_are_refused():
+    recipe = make_recipe("rgcn", load_task("synthetic"))
+    with pytest.raises(ValueError, match="plans is for 3 layers, but the model has 2"):
+        models.RGCN(recipe.task, num_layers=2)(first_batch(recipe, torch.arange(5), 3))
+
+
+@needs("pyg_lib")
+def test_each_pass_samples_other_neighbours():
+    batches = MiniBatches(load_task("synthetic"), torch.device("cpu"), 64, [1], num_workers=1)
+    first, second = (next(batches(torch.arange(64))).data["paper"].n_id for _ in range(2))
+    assert first.tolist() != second.tolist()
+
+
+@needs("pyg_lib")
+@pytest.mark.skipif(multiprocessing.get_start_method() != "fork", reason="patches the workers")
+def test_the_command_builds_plans_in_its_workers(capsys, monkeypatch, tmp_path):
+    def noted(self, data, forward=AddLayerPlans.forward):
+        (tmp_path / str(os.getpid())).touch()
+        return forward(self, data)
+
+    monkeypatch.setattr(AddLayerPlans, "forward", noted)
+    _, result = run(capsys, "--batch-size", "64", "--num-workers", "2", "--epochs", "5")
+    builders = {int(file.name) for file in tmp_path.iterdir()}
+    assert len(builders) == 2 and os.getpid() not in builders
+    assert result["test_accuracy"] > 0.85
 
 
 def test_type_names_stay_text_in_plots(tmp_path):
@@ -75,6 +145,8 @@ def test_a_failed_download_says_which_files_go_where(monkeypatch, tmp_path):
     ("arguments", "message"),
     [
         ("--epochs 0", "epochs must be positive, got 0"),
+        ("--batch-size 8 --num-workers -1", "num_workers must not be negative, got -1"),
+        ("--num-workers 2", "num_workers=2 needs a batch_size"),
         ("--device gpu", "--device gpu cannot be used"),
         ("--model han --norm sym", "only to the model 'rgcn'"),
         ("--root somewhere", "--root needs a --dataset"),

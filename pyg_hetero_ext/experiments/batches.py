@@ -2,17 +2,19 @@
 
 import copy
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
 from torch_geometric.data import HeteroData
 from torch_geometric.loader import NeighborLoader
 from torch_geometric.typing import WITH_PYG_LIB, WITH_TORCH_SPARSE
 
 from pyg_hetero_ext.checks import check_positive
 from pyg_hetero_ext.experiments.datasets import Task
+from pyg_hetero_ext.transforms import AddLayerPlans
 
 
 class Batch(NamedTuple):
@@ -37,11 +39,42 @@ class FullGraph:
         yield Batch(self.data, nodes, nodes.numel())
 
 
+class _Subgraphs(Dataset):
+    """Maps seed nodes and a random seed to a sampled batch with its plans, in any process."""
+
+    def __init__(self, task: Task, fanout: list[int]) -> None:
+        plan = AddLayerPlans(len(fanout))
+        self.sample = NeighborLoader(task.data, fanout, input_nodes=task.target, transform=plan)
+
+    def __getitem__(self, request: tuple[list[int], int]) -> HeteroData:
+        nodes, seed = request
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)  # As in a worker. On several, pyg-lib's sampler does not repeat.
+        try:
+            with torch.random.fork_rng(devices=[]):  # Dropout must not notice who samples.
+                torch.default_generator.manual_seed(seed)
+                return self.sample(nodes)
+        finally:
+            torch.set_num_threads(threads)
+
+
+def _unchanged(data: Any) -> Any:
+    return data
+
+
 class MiniBatches:
-    """Every process draws the same batches of seed nodes, and samples around its share."""
+    """Every process draws the same batches of seed nodes, and samples around its share.
+
+    The workers last from one pass to the next, so a new pass ends the one before.
+    """
 
     def __init__(
-        self, task: Task, device: torch.device, batch_size: int, fanout: list[int]
+        self,
+        task: Task,
+        device: torch.device,
+        batch_size: int,
+        fanout: list[int],
+        num_workers: int = 0,
     ) -> None:
         check_positive("batch_size", batch_size)
         if task.target == "entity":
@@ -50,8 +83,18 @@ class MiniBatches:
             )
         if not (WITH_PYG_LIB or WITH_TORCH_SPARSE):
             raise ImportError("Mini-batches need PyG's sampler: install pyg-lib or torch_sparse")
-        self.sample = NeighborLoader(task.data, fanout, input_nodes=task.target)
         self.device, self.batch_size = device, batch_size
+        self.requests: list[tuple[list[int], int]] = []
+        self.loader = DataLoader(
+            _Subgraphs(task, fanout),
+            batch_size=None,
+            sampler=self.requests,
+            num_workers=num_workers,
+            collate_fn=_unchanged,
+            pin_memory=device.type == "cuda",
+            generator=torch.Generator(),  # Or starting the workers would draw from torch's own.
+            persistent_workers=num_workers > 0,
+        )
 
     def __call__(
         self, nodes: Tensor, batch_order: torch.Generator | None = None
@@ -59,8 +102,10 @@ class MiniBatches:
         rank, world = rank_and_world()
         if batch_order is not None:
             nodes = nodes[torch.randperm(nodes.numel(), generator=batch_order)]
-        for seeds in nodes.split(self.batch_size):
-            own = seeds[rank::world]
-            # A process without seeds still takes the step, or the others would wait for it.
-            data = self.sample(own if own.numel() else seeds[:1]).to(self.device)
-            yield Batch(data, torch.arange(own.numel()), seeds.numel())
+        batches = nodes.split(self.batch_size)
+        # A process without seeds still takes the step, or the others would wait for it.
+        shares = [seeds[rank::world].tolist() or seeds[:1].tolist() for seeds in batches]
+        self.requests[:] = zip(shares, torch.randint(2**31, (len(shares),)).tolist())
+        for data, seeds in zip(self.loader, batches):
+            rows = torch.arange(seeds[rank::world].numel())
+            yield Batch(data.to(self.device, non_blocking=True), rows, seeds.numel())

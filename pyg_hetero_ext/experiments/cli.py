@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--num-blocks", type=int, metavar="N", help="for rgcn")
     add("--batch-size", type=int, metavar="N", help="seed nodes a step, over all processes")
     add("--num-neighbors", type=int, default=10, metavar="N", help="per hop and edge type; -1: all")
+    add("--num-workers", type=int, default=0, metavar="N", help="processes that sample batches")
     add("--checkpoint", type=Path, metavar="PATH", help="save each epoch; resume if it exists")
     add("--plot", type=Path, metavar="DIR", help="write figures of the last run here")
     add("--json", action="store_true", help="end with the results as one line of JSON")
@@ -119,7 +120,14 @@ def _run(args: argparse.Namespace) -> None:
     recipe = make_recipe(args.model, task, **{k: v for k, v in options.items() if v is not None})
     results = [
         train(
-            recipe, seed, args.epochs, device, args.batch_size, args.num_neighbors, args.checkpoint
+            recipe,
+            seed,
+            args.epochs,
+            device,
+            args.batch_size,
+            args.num_neighbors,
+            args.checkpoint,
+            num_workers=args.num_workers,
         )
         for seed in range(args.seed, args.seed + args.runs)
     ]

@@ -1,4 +1,7 @@
-"""Reference models. Each takes a ``HeteroData`` and returns the target nodes' logits."""
+"""Reference models. Each takes a ``HeteroData`` and returns the target nodes' logits.
+
+Given a mini-batch with ``plans``, they compute and return only those of its seed nodes.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -12,6 +15,15 @@ from torch_geometric.nn import GATConv, Linear, SAGEConv
 
 from pyg_hetero_ext.experiments.datasets import ENTITY_EDGES, Task
 from pyg_hetero_ext.nn import HeteroRGCNConv, NodeEncoder, RGCNConv, layer_targets
+
+
+def _edges_by_layer(data: HeteroData, num_layers: int) -> list[Any]:
+    plans = getattr(data, "plans", None)
+    if plans is None:
+        return [data.edge_index_dict] * num_layers
+    if len(plans) != num_layers:
+        raise ValueError(f"data.plans is for {len(plans)} layers, but the model has {num_layers}")
+    return plans
 
 
 class RGCN(Module):
@@ -37,8 +49,8 @@ class RGCN(Module):
 
     def forward(self, data: HeteroData) -> Tensor:
         x = self.encoder(data.x_dict, data.collect("n_id", allow_empty=True) or None)
-        edges, weights = data.edge_index_dict, data.collect("edge_weight", allow_empty=True)
-        for conv in self.convs:
+        weights = data.collect("edge_weight", allow_empty=True)
+        for conv, edges in zip(self.convs, _edges_by_layer(data, len(self.convs))):
             x = {kind: h.relu() for kind, h in conv(x, edges, weights).items()}
         return self.head(F.dropout(x[self.target], self.dropout, self.training))
 
@@ -67,7 +79,7 @@ class HAN(Module):
 
     def forward(self, data: HeteroData) -> Tensor:
         x = {kind: F.dropout(x, self.dropout, self.training) for kind, x in data.x_dict.items()}
-        z = self.conv(x, data.edge_index_dict)[self.target]
+        z = self.conv(x, _edges_by_layer(data, 1)[0])[self.target]
         return self.head(F.dropout(z, self.dropout, self.training))
 
     @torch.no_grad()
@@ -118,7 +130,8 @@ class Converted(Module):
         return self.model.get_submodule(f"head.{self.target}")
 
     def forward(self, data: HeteroData) -> Tensor:
-        return self.model(data.x_dict, data.edge_index_dict)[self.target]
+        edges = getattr(data, "plans", None) or data.edge_index_dict
+        return self.model(data.x_dict, edges)[self.target]
 
 
 @torch.no_grad()

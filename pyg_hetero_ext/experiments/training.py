@@ -107,21 +107,27 @@ def train(
     num_neighbors: int = 10,
     checkpoint: str | Path | None = None,
     progress: bool = True,
+    num_workers: int = 0,
 ) -> Result:
     """Trains, then tests the epoch with the best validation accuracy, ties going to the loss.
 
     Without validation nodes the last epoch is tested. ``checkpoint`` is written after every
-    epoch, and resumed from if it exists.
+    epoch, and resumed from if it exists. ``num_workers`` processes sample the mini-batches and
+    build their plans; the result does not depend on their number.
     """
     task, device, (rank, world) = recipe.task, torch.device(device), rank_and_world()
     epochs = recipe.epochs if epochs is None else epochs
     check_positive("epochs", epochs)
     if batch_size is None and world > 1:
         raise ValueError(f"{world} processes need a batch_size, whose seed nodes they share")
+    if num_workers < 0:
+        raise ValueError(f"num_workers must not be negative, got {num_workers}")
+    if batch_size is None and num_workers:
+        raise ValueError(f"num_workers={num_workers} needs a batch_size, as workers sample batches")
     batches: Batches = (
         FullGraph(task, device)
         if batch_size is None
-        else MiniBatches(task, device, batch_size, [num_neighbors] * recipe.hops)
+        else MiniBatches(task, device, batch_size, [num_neighbors] * recipe.hops, num_workers)
     )
     nodes = {
         split: task.data[task.target][f"{split}_mask"].nonzero().view(-1)

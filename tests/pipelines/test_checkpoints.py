@@ -119,6 +119,17 @@ def test_resuming_gives_the_same_bits(tmp_path, batch_size):
     assert [file.name for file in tmp_path.iterdir()] == ["run.pt"]
 
 
+@needs("pyg_lib")
+@pytest.mark.parametrize("model", ["rgcn", "han", "sage"])
+def test_the_number_of_workers_changes_no_bit_even_on_resuming(tmp_path, model):
+    options = {"batch_size": 8, "num_neighbors": 2, "progress": False}
+    train(recipe(model), epochs=2, checkpoint=tmp_path / "run.pt", num_workers=2, **options)
+    resumed = train(
+        recipe(model), epochs=4, checkpoint=tmp_path / "run.pt", num_workers=1, **options
+    )
+    assert_same_run(resumed, train(recipe(model), epochs=4, **options))
+
+
 def test_a_killed_run_resumes_to_the_same_result(tmp_path):
     path = tmp_path / "run.pt"
     script = (

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
@@ -114,7 +115,8 @@ def test_shares_of_a_mini_batch_give_its_gradients(tmp_path):
 
 
 @needs("pyg_lib")
-def test_torchrun_trains():
+@pytest.mark.parametrize("workers", [0, 1])
+def test_torchrun_trains(workers):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     launch = (
@@ -122,7 +124,7 @@ def test_torchrun_trains():
     )
     job = "-m pyg_hetero_ext train --batch-size 64 --epochs 5 --norm sym --device cpu --json"
     environment = {**os.environ, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-    command = [sys.executable, "-m", *launch.split(), *job.split()]
+    command = [sys.executable, "-m", *launch.split(), *job.split(), f"--num-workers={workers}"]
     output = subprocess.check_output(command, env=environment, text=True, timeout=90)
     assert output.count("test accuracy") == 1
     assert json.loads(output.splitlines()[-1])["test_accuracy"] > 0.85
