@@ -104,8 +104,12 @@ def gat_term(
         if edge_attr is not None and conv.lin_edge is not None:
             weight = linear_weight(conv.lin_edge, "edge_attr", edge_attr)
             folded = (weight.t().unflatten(1, (conv.heads, -1)) * conv.att_edge).sum(2)
-            # As in PyG, without any edge these parameters get no gradient.
-            edge_logit = torch.mm(edge_attr, folded) if edge_attr.size(0) > 0 else None
+            if edge_attr.size(0) > 0:
+                edge_logit = torch.mm(edge_attr, folded)
+            else:
+                # As in PyG, these parameters then get no gradient. With None in its place, a
+                # schedule would replay this call for graphs that have edges.
+                edge_logit = folded.new_empty(0, conv.heads)
     term = AttentionTerm(
         x_src,
         x_dst,

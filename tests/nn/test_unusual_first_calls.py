@@ -1,0 +1,33 @@
+"""What is special about a layer's first call must not be replayed for later ones."""
+
+import copy
+
+import pytest
+import torch
+from torch_geometric import nn as pyg
+
+from pyg_hetero_ext import nn as ours
+from tests.helpers import assert_close, random_edges, with_grads
+
+KINDS = [("a", "to", "a"), ("a", "also", "a")]
+
+
+def features(rows=6, width=4):
+    return torch.randn(rows, width, dtype=torch.float64)
+
+
+def assert_forgets(conv, first, second):
+    fresh = copy.deepcopy(conv.double())
+    conv(*first)
+    assert_close(*[with_grads(each(*second), list(each.parameters())) for each in (conv, fresh)])
+
+
+@pytest.mark.parametrize("wrapped", [False, True])
+def test_edge_attributes_count_after_a_graph_without_edges(wrapped):
+    conv = pyg.GATConv if wrapped else ours.GATConv
+    conv = conv(4, 3, edge_dim=2, add_self_loops=False)
+    calls = [(features(), random_edges(6, 6, count), features(count, 2)) for count in (0, 20)]
+    if wrapped:
+        conv = ours.HeteroConv({KINDS[0]: conv})
+        calls = [({"a": x}, {KINDS[0]: edges}, {KINDS[0]: attr}) for x, edges, attr in calls]
+    assert_forgets(conv, *calls)
