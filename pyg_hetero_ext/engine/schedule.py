@@ -84,11 +84,13 @@ class _Record:
         made = set(map(id, outputs))
         results = list(result.values()) if isinstance(result, dict) else [result]
         sized = [[_counted(size) for size in entry.sized] for entry in tape.entries]
+        # Else an empty tensor may be the indices of a sparse argument, which is not always empty.
+        all_dense = all([tensor.layout is torch.strided for tensor in tensors])
         for entry, own in zip(tape.entries, sized):
             for tensor in (*entry.operands, *entry.edges, *own):
                 if id(tensor) not in places and id(tensor) not in made:
                     is_empty = tensor.numel() == 0 and not tensor.is_floating_point()
-                    if type(tensor) is not Parameter and not is_empty:
+                    if type(tensor) is not Parameter and not (is_empty and all_dense):
                         return False
                     places[id(tensor)] = len(tensors) + len(self.constants)
                     self.constants.append(tensor)

@@ -31,3 +31,8 @@ def test_edge_attributes_count_after_a_graph_without_edges(wrapped):
         conv = ours.HeteroConv({KINDS[0]: conv})
         calls = [({"a": x}, {KINDS[0]: edges}, {KINDS[0]: attr}) for x, edges, attr in calls]
     assert_forgets(conv, *calls)
+
+
+def test_a_sparse_adjacency_counts_after_an_empty_one():
+    matrices = [(torch.rand(6, 6) < share).double().to_sparse() for share in (0, 0.5)]
+    assert_forgets(ours.GATConv(4, 3), *[(features(), matrix) for matrix in matrices])
