@@ -47,6 +47,7 @@ class Step:
         self.edges, self.dtype, self.device = edges, product_dtype(like), like.device
         self.operands, self.features, self.outputs, self._inputs = [], [], [], []
         self.members, self._targets, self._roots, self._biases = {}, {}, {}, {}
+        self._compared_rows = False
 
     def operand(self, tensor: Tensor) -> int:
         self.operands.append(tensor)
@@ -75,6 +76,7 @@ class Step:
             self.outputs.append((self.edges.size(nodes), width))
         at = self._targets[key]
         known = self.edges.sized[self.outputs[at][0]]
+        self._compared_rows = self._compared_rows or known is not nodes
         if known is not nodes and (counts := count_rows([known, nodes]))[0] != counts[1]:
             raise ValueError(
                 f"{self.members[key]} and {member} have {counts[0]} and {counts[1]} destinations, "
@@ -118,6 +120,8 @@ class Step:
         for operand in self.operands:
             if operand.device != self.device:
                 raise ValueError(f"A term has tensors on {self.device} and on {operand.device}")
+        # A replay would not compare them, and kernels would read past the shorter tensor.
+        tape.is_void = tape.is_void or self._compared_rows
         edges = self.edges
         given = (spec, self.operands, edges.tensors, edges.sized, self.dtype)
         outputs = tape.run(*given, sorted_side=edges.sorted_side, **options)

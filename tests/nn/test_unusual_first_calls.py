@@ -36,3 +36,11 @@ def test_edge_attributes_count_after_a_graph_without_edges(wrapped):
 def test_a_sparse_adjacency_counts_after_an_empty_one():
     matrices = [(torch.rand(6, 6) < share).double().to_sparse() for share in (0, 0.5)]
     assert_forgets(ours.GATConv(4, 3), *[(features(), matrix) for matrix in matrices])
+
+
+def test_unequal_destinations_are_refused_after_equal_ones():
+    conv = ours.HeteroConv({kind: pyg.SAGEConv(4, 3) for kind in KINDS}).double()
+    edges = {kind: random_edges(6, 6, 9) for kind in KINDS}
+    conv({kind: features() for kind in KINDS}, edges)
+    with pytest.raises(ValueError, match="6 and 7 destinations"):
+        conv(dict(zip(KINDS, [features(6), features(7)])), edges)
