@@ -70,7 +70,8 @@ class _Record:
         kind = kinds[0][2].type if kinds else "cpu"
         autocast = torch.is_autocast_enabled(kind) and torch.get_autocast_dtype(kind)
         twins = [tensors[a] is tensors[b] for a, b in self.twins] if self.twins else []
-        return list(map(getitem, shapes, self.fixed_axes)), autocast, twins
+        owned = [tensors[at] is known for at, known in self.owned] if self.owned else []
+        return list(map(getitem, shapes, self.fixed_axes)), autocast, twins, owned
 
     def learn(self, owner: Module, leaves: list[Any], tape: Tape, result: Any) -> bool:
         """Whether the tape's calls can stand for the layer's call."""
@@ -109,8 +110,10 @@ class _Record:
         self.kinds = list(map(_kind_of, tensors))
         self.matrices = [at for at, tensor in enumerate(tensors) if tensor.ndim == 2]
         self.fixed_axes = [int(tensors[at].is_floating_point()) for at in self.matrices]
-        self.expected, self.report = self.signature(tensors), tape.report
         self.guard = Guard(owner)
+        # Operators take these from the arguments, even where the layer meant its own parameter.
+        self.owned = [(at, t) for at, t in enumerate(tensors) if id(t) in self.guard.ids]
+        self.expected, self.report = self.signature(tensors), tape.report
         return self.expected is not None
 
     def replay(self, values: list[Tensor], scope: object) -> Any:

@@ -44,3 +44,8 @@ def test_unequal_destinations_are_refused_after_equal_ones():
     conv({kind: features() for kind in KINDS}, edges)
     with pytest.raises(ValueError, match="6 and 7 destinations"):
         conv(dict(zip(KINDS, [features(6), features(7)])), edges)
+
+
+def test_a_parameter_that_was_once_the_input_stays_a_parameter():
+    conv, edges = ours.RGCNConv(4, 4, 1), random_edges(4, 4, 9)
+    assert_forgets(conv, (conv.root, edges), (torch.nn.Parameter(features(4)), edges))
