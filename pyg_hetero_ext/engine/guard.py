@@ -21,6 +21,7 @@ class Guard:
     def __init__(self, owner: Module) -> None:
         modules = list(owner.modules())
         self.owner, self.own_state = weakref.ref(owner), {**vars(owner), SCHEDULE: None}
+        self.parts, self.classes = modules[1:], list(map(type, modules))
         self.tables: list[Any] = [vars(module) for module in modules[1:]]
         self.tables += [module._modules for module in modules]
         self.copies = [dict(table) for table in self.tables]
@@ -43,6 +44,7 @@ class Guard:
             return (
                 self.owner() is owner
                 and {**owner.__dict__, SCHEDULE: None} == self.own_state
+                and [type(owner), *map(type, self.parts)] == self.classes
                 and self.tables == self.copies
                 and not any(self.no_hooks)
                 and list(map(id, chain.from_iterable(self.parameter_tables))) == self.ids

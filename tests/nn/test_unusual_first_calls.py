@@ -49,3 +49,15 @@ def test_unequal_destinations_are_refused_after_equal_ones():
 def test_a_parameter_that_was_once_the_input_stays_a_parameter():
     conv, edges = ours.RGCNConv(4, 4, 1), random_edges(4, 4, 9)
     assert_forgets(conv, (conv.root, edges), (torch.nn.Parameter(features(4)), edges))
+
+
+def test_a_layer_whose_class_is_swapped_runs_the_new_code():
+    class Doubled(pyg.SAGEConv):
+        def forward(self, x, edge_index):
+            return 2 * super().forward(x, edge_index)
+
+    conv = ours.HeteroConv({KINDS[0]: pyg.SAGEConv(4, 3)}).double()
+    given = ({"a": features()}, {KINDS[0]: random_edges(6, 6, 9)})
+    before = conv(*given)["a"]
+    conv.convs[KINDS[0]].__class__ = Doubled
+    assert_close(conv(*given)["a"], 2 * before)
