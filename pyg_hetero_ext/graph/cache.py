@@ -197,4 +197,7 @@ def _from_parent(parent: Entry | None, wiring: Wiring, places: Sequence[_Place])
     # Empty tensors all look alike. They become one more relation, after the parent's.
     numbers = dict(zip(parent.places, range(count)))
     relations = tuple([numbers.get(place, -1) if place[1] else count for place in places])
-    return None if -1 in relations else topology.padded(count + 1).select(relations, True)
+    # A selection cannot have more edges than its parent, as it might if a relation came twice.
+    if -1 in relations or sum([place[1] for place in places]) > 2 * topology.num_edges:
+        return None
+    return topology.padded(count + 1).select(relations, True)
