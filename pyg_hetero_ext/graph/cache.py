@@ -25,7 +25,7 @@ MAX_GRAPHS, MAX_EDGES = 512, 2**24
 # A step may go back and forth between a few large graphs, so these stay whatever their size.
 ALWAYS_KEPT = 4
 
-_Place = tuple[int, int]  # A tensor's address and its number of elements.
+_Place = tuple[int, int, tuple[int, ...]]  # A tensor's address, number of elements and strides.
 
 
 @dataclass(eq=False)
@@ -72,7 +72,8 @@ def size() -> int:
 
 
 def _places_of(tensors: Sequence[Tensor]) -> tuple[_Place, ...]:
-    return tuple(zip(map(Tensor.data_ptr, tensors), map(Tensor.numel, tensors)))
+    addresses, counts = map(Tensor.data_ptr, tensors), map(Tensor.numel, tensors)
+    return tuple(zip(addresses, counts, map(Tensor.stride, tensors)))
 
 
 def freeze(tensors: Sequence[Tensor], topology: Topology, typed: bool) -> Entry:
@@ -95,7 +96,7 @@ def find(
     """
     if max(sizes) >= INDEX_LIMIT:
         check_size(max(sizes))
-    places = tuple(zip(map(Tensor.data_ptr, tensors), map(Tensor.numel, tensors)))
+    places = _places_of(tensors)
     loops = wiring.count_loops(sizes) if wiring.has_loops else ()
     key = (places, wiring.form, loops)
     entry = _of_plans.get(key) if _of_plans else None
