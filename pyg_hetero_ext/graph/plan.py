@@ -61,7 +61,9 @@ class Sorted:
         self._moved: tuple[Any, Any] = (None, None)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Sorted, (self.pairs, self.edge_type, self.topology, self.hop)
+        # Sending a tensor to another process moves it, but the cache knows these by address.
+        edge_type = None if self.edge_type is None else self.edge_type.clone()
+        return Sorted, (self.pairs.clone(), edge_type, self.topology, self.hop)
 
     @staticmethod
     def of(names: Sequence[Any], parts: list[Tensor], edge_type: Tensor | None = None) -> "Sorted":
