@@ -50,6 +50,8 @@ class Featureless(Linear, name="featureless"):
         return given
 
     def forward(self, call: Call, operands: list[Any]) -> tuple[list[Tensor], Sequence[Tensor]]:
+        if call.extra is not None:  # The backward pass reads the ids, which the caller may edit.
+            call.extra = call.extra.clone()
         lookup = self._lookup(call, operands[self.table])
         return super().forward(call, self._with_slots(call, operands, lookup))
 
