@@ -100,7 +100,9 @@ class _Gradients(Function):
     def forward(pending: _Pending, *tensors: Any) -> Any:
         count, saved = len(pending.needs), pending.saved
         pending.saved = ()
-        return tuple(pending.call.backward(tensors[:count], saved, tensors[count:], pending.needs))
+        found = pending.call.backward(tensors[:count], saved, tensors[count:], pending.needs)
+        # Autograd refuses in-place edits of views that a node returns.
+        return tuple([g if g is None or g._base is None else g.clone() for g in found])
 
     @staticmethod
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
