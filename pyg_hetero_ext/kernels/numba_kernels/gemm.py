@@ -52,7 +52,7 @@ _strips = over_strips(_strip)
 @routine
 def gemm(out: Any, a: Any, b: Any, rows: int, depth: int, columns: int, add: bool) -> None:
     """``out = a @ b``, or ``+=``. Each is a pointer and a row stride; ``a`` has a column's too."""
-    for done in range(0, depth, _LONGEST_SUM):
+    for done in range(0, max(depth, 1), _LONGEST_SUM):  # An empty sum still writes its zeros.
         left, right = (a[0] + done * a[2], a[1], a[2]), (b[0] + done * b[1], b[1])
         some = min(depth - done, _LONGEST_SUM)
         _strips(b[0], columns, (out, left, right, rows, some, add or done > 0))
