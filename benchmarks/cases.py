@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from torch_geometric.typing import WITH_PYG_LIB, WITH_SEGMM, WITH_TORCH_SPARSE
 
-from benchmarks import batches, graphs, layers, sampled
+from benchmarks import batches, graphs, layers, sampled, subclasses
 from benchmarks.report import BLOCKS, PLANS
 from benchmarks.steps import han_for_dgl, training_step
 
@@ -198,6 +198,21 @@ def _sampled():
     ]
 
 
+def _subclasses():
+    cases = []
+    for name, (nodes, edges) in product(subclasses.ROWS, ((1000, 5000), (20_000, 200_000))):
+        load = partial(graphs.synthetic, nodes, edges, 12, True)
+        cases.append(_subclass(name, load, edges))
+    large = partial(graphs.synthetic, 100_000, 2_000_000, 12, True)
+    return cases + [_subclass(name, large, 2_000_000) for name in subclasses.LARGE_ROWS]
+
+
+def _subclass(name, load, edges):
+    peers = ["PyG", *["pyg-lib"] * (WITH_SEGMM and name.startswith("R-GCN"))]
+    build = _bind(subclasses.trial, name, load)
+    return Case("subclasses", f"{name}, {edges:,} edges", build, ["ours", *peers], edges > 5000)
+
+
 def cpu_cases():
     cases = [_rgcn(False, "rgcn", title, _real(name), *rest) for title, name, *rest in RGCN_ROWS]
     many = partial(graphs.synthetic_schema, 10, 200, 1000, 1000, 64)
@@ -215,6 +230,7 @@ def cpu_cases():
         *_wide(),
         *_small(),
         *_sampled(),
+        *_subclasses(),
     ]
     for millions in (0.5, 1, 2, 5):
         load = partial(graphs.synthetic, int(millions * 50_000), int(millions * 1e6), 20, True)

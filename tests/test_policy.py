@@ -35,10 +35,12 @@ THRESHOLDS = [
 ]
 # The Triton back end's own are forced by the tests of its jobs.
 OF_TRITON = {"alone_from", "outer_programs", "outer_rows"}
+OF_MESSAGES = {"fuse_messages_from", "piece_elements"}  # See nn/test_messages.py.
 
 
 def test_no_threshold_is_left_out():
-    assert {row[0] for row in THRESHOLDS} | OF_TRITON == {f.name for f in fields(policy.Policy)}
+    tested = {row[0] for row in THRESHOLDS} | OF_TRITON | OF_MESSAGES
+    assert tested == {f.name for f in fields(policy.Policy)}
 
 
 @pytest.mark.parametrize("row", THRESHOLDS, ids=lambda row: row[0])

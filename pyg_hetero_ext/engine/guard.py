@@ -16,7 +16,7 @@ _device_of = Tensor.get_device
 
 
 class Guard:
-    """A snapshot of the attributes, sub-modules, hooks and parameters of a module's tree."""
+    """A snapshot of the attributes, classes, sub-modules, hooks and parameters of a module's tree."""
 
     def __init__(self, owner: Module) -> None:
         modules = list(owner.modules())
@@ -24,6 +24,8 @@ class Guard:
         self.parts, self.classes = modules[1:], list(map(type, modules))
         self.tables: list[Any] = [vars(module) for module in modules[1:]]
         self.tables += [module._modules for module in modules]
+        bases = {base for kind in set(self.classes) for base in kind.__mro__}
+        self.tables += [vars(base) for base in bases - {Module, object}]
         self.copies = [dict(table) for table in self.tables]
         self.no_hooks = [
             table

@@ -177,8 +177,11 @@ def _keep(key: Hashable, entry: Entry, tensors: Sequence[Tensor]) -> None:
         _of_plans.pop(key, None)
         _recent.drop(key)
 
-    storages = map(Tensor.untyped_storage, filter(Tensor.numel, tensors))
-    entry.watchers = [weakref.ref(storage, forget) for storage in storages]
+    filled = list(filter(Tensor.numel, tensors))
+    owners: list[object] = list(map(Tensor.untyped_storage, filled))
+    if entry.copy is None:  # A storage from another process outlives its memory; a plan does not.
+        owners = list(map(_frozen.__getitem__, _places_of(filled)))
+    entry.watchers = [weakref.ref(owner, forget) for owner in owners]
     if entry.copy is None:
         _of_plans[key] = entry
     else:

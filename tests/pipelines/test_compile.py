@@ -194,6 +194,7 @@ def test_opcheck_passes_for_every_operator(monkeypatch):
         words, (edge_index, edge_type) = torch.eye(300, 2000), typed_edges()
         nn.GATConv(2000, 2, dropout=0.5)(words, edge_index)
         nn.RGCNConv(2000, 2, 5)(words, edge_index, edge_type)
+        nn.MessagePassing().propagate(edge_index, x=words.requires_grad_())
     assert {name for name, _ in calls} == set(Operator.by_name)
     for operands, *rest in calls.values():
         operands = [t.detach().requires_grad_(t.requires_grad) for t in operands]

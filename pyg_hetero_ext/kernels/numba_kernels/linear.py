@@ -59,8 +59,9 @@ def _allocate_alike(like: Tensor, shapes: tuple[Sequence[int], ...]) -> list[Ten
     """Disjoint slices of a few buffers, which cost a third as much as tensors of their own."""
     stacks, places = _grouped(shapes)
     slices: list[Tensor] = []
-    for count, *shape in stacks:
-        slices += empty(like, count, *shape).unbind() if count > 1 else [empty(like, *shape)]
+    for count, rows, *rest in stacks:
+        stack = empty(like, count * rows, *rest)  # Unsafe: each part has a version of its own.
+        slices += stack.unsafe_split_with_sizes([rows] * count) if count > 1 else [stack]
     return list(map(slices.__getitem__, places))
 
 
@@ -84,7 +85,7 @@ def _launch(
     if topology is not None:
         if "_starts" not in topology.__dict__:
             src, dst = topology.starts
-            topology.__dict__["_starts"] = array("q", src + dst + topology.edge_starts)
+            topology.__dict__.setdefault("_starts", array("q", src + dst + topology.edge_starts))
         starts = topology.__dict__["_starts"].buffer_info()[0]
         graph = (topology.index.data_ptr(), topology.num_edges, starts, topology.num_relations)
     _, table, num_items, num_targets, largest, _, scratch, _, _ = program

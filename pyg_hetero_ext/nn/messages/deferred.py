@@ -104,6 +104,7 @@ class Deferral(TorchFunctionMode):
 
     Attributes:
         obstacle: why the messages had to be stored, or ``None``.
+        last_reader: the last operation that needed the gathered rows, and left them unchanged.
     """
 
     def __init__(self) -> None:
@@ -111,6 +112,7 @@ class Deferral(TorchFunctionMode):
         self.values: list[_Value] = []
         self.read: list[Tensor] = []  # What the values will be computed from.
         self.obstacle: str | None = None
+        self.last_reader: str | None = None
         self.has_grad = torch.is_grad_enabled()
 
     def stand_in(self, x: Tensor, source: Tensor) -> Tensor:
@@ -127,6 +129,7 @@ class Deferral(TorchFunctionMode):
         self.values.append(value)
         return stand_in
 
+    @torch.compiler.disable  # Compiled code inside a message must not record this.
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if self.obstacle is not None:
@@ -150,8 +153,6 @@ class Deferral(TorchFunctionMode):
                 return func(*args, **kwargs)
         self.give_up(f"{name} needs the messages themselves")
         return func(*args, **kwargs)
-
-    last_reader: str | None = None
 
     def _may_edit(self, name: str, args: Any, kwargs: Any) -> bool:
         is_in_place = name.endswith("_") and not name.endswith("__")
@@ -188,7 +189,9 @@ class Deferral(TorchFunctionMode):
 
 def _follow(name: str, func: Any, args: Any, kwargs: Any) -> Product | None:
     """The result of this call as a ``Product``, if it is one."""
-    first, *rest = args or (None,)
+    if not args:
+        return None
+    first, *rest = args
     if name in _VIEWS and type(first) is StandIn and StandIn not in map(type, rest):
         if "memory_format" in kwargs or torch.dtype in map(type, (*rest, *kwargs.values())):
             return None

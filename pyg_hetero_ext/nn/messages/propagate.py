@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch._dynamo.exc import Unsupported
 from torch.autograd import forward_ad
 from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing
@@ -105,10 +106,9 @@ def _widest(conv: Any, kwargs: Mapping[str, Any]) -> tuple[str, Tensor | None]:
     found: tuple[str, Tensor | None] = ("", None)
     for name in conv.inspector.get_param_names("message"):
         x = _of_end(conv, kwargs, name) if name.endswith("_j") else None
-        is_usual = type(x) in (Tensor, torch.nn.Parameter) and x.layout == torch.strided
-        is_wider = is_usual and (
-            found[1] is None or x.shape[1:].numel() > found[1].shape[1:].numel()
-        )
+        if x is None or type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided:
+            continue
+        is_wider = found[1] is None or x.shape[1:].numel() > found[1].shape[1:].numel()
         if is_wider and x.is_floating_point() and x.dim() > 1:
             found = name, x
     return found
@@ -228,6 +228,9 @@ def _run_deferred(
     try:
         with deferral:
             holder = [_messages(conv, data, routing)]
+    except Unsupported:  # A part compiled with fullgraph=True, which refuses stand-ins.
+        deferral.give_up("it calls compiled code")
+        holder = [_messages(conv, data, routing)]
     except BaseException:
         deferral.give_up("it raised an error")  # The traceback may hold stand-ins.
         raise
