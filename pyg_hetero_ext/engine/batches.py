@@ -121,10 +121,17 @@ def attention_weights(
     return found
 
 
+def head_logits(h: Tensor, vector: Tensor) -> Tensor:
+    """``(h * vector).sum(2)`` for [nodes, heads, channels], with no temporary of that size."""
+    own_head = torch.eye(vector.size(1), dtype=vector.dtype, device=vector.device).unsqueeze(2)
+    with torch.autocast(h.device.type, enabled=False):
+        return h.flatten(1).to(vector.dtype) @ (vector * own_head).flatten(1).t()
+
+
 def _node_logits(x: Tensor, weight: Tensor | None, vector: Tensor, transposed: bool) -> Tensor:
     _, heads, channels = vector.shape
     if weight is None:
-        logits = (x.unflatten(1, (heads, channels)) * vector).sum(2)
+        logits = head_logits(x, vector)
     else:
         by_head = (weight.t() if transposed else weight).unflatten(1, (heads, channels))
         logits = project("x", x, (by_head * vector).sum(2))

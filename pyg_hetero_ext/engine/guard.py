@@ -16,7 +16,7 @@ _device_of = Tensor.get_device
 
 
 class Guard:
-    """A snapshot of the attributes, classes, sub-modules, hooks and parameters of a module's tree."""
+    """A snapshot of the attributes, classes, parts, hooks and parameters of a module's tree."""
 
     def __init__(self, owner: Module) -> None:
         modules = list(owner.modules())

@@ -12,7 +12,7 @@ from torch_geometric.utils import is_torch_sparse_tensor, softmax
 from torch_geometric.utils.sparse import set_sparse_value
 
 from pyg_hetero_ext.checks import check_positive, check_probability, check_shape, check_tensor
-from pyg_hetero_ext.engine.batches import Batches, Relation, attention_weights
+from pyg_hetero_ext.engine.batches import Batches, Relation, attention_weights, head_logits
 from pyg_hetero_ext.engine.tape import Tape
 from pyg_hetero_ext.engine.terms import AttentionTerm
 from pyg_hetero_ext.graph.formats import read_adjacency
@@ -195,8 +195,8 @@ class GATConv(FusedConv):
         if h_dst is None and x_dst is not None:
             h_dst = self._by_head(self.lin_dst if self.lin is None else self.lin, x_dst)
         terms = (
-            (h_src * self.att_src).sum(2),
-            None if h_dst is None else (h_dst * self.att_dst).sum(2),
+            head_logits(h_src, self.att_src),
+            None if h_dst is None else head_logits(h_dst, self.att_dst),
         )
         # PyG's edge_updater ignores size, so a missing end needs a term of the right length.
         if terms[1] is None:

@@ -20,7 +20,7 @@ from pyg_hetero_ext.checks import (
     check_shape,
     product_dtype,
 )
-from pyg_hetero_ext.engine.batches import Batches, Relation, attention_weights
+from pyg_hetero_ext.engine.batches import Batches, Relation, attention_weights, head_logits
 from pyg_hetero_ext.engine.edges import edge_argument
 from pyg_hetero_ext.engine.steps import has_gradient_hooks
 from pyg_hetero_ext.engine.tape import Tape
@@ -325,7 +325,7 @@ class HANConv(FusedConv):
         x = tuple([h.unflatten(1, term.att_src.shape[1:]) for h in ends if h is not None])
         pairs = term.edge_index.pairs(name)
         check_ranges([(name, "node", ids, h.size(0)) for ids, h in zip(pairs, x)])
-        alpha = ((x[0] * term.att_src).sum(2), (x[1] * term.att_dst).sum(2))
+        alpha = (head_logits(x[0], term.att_src), head_logits(x[1], term.att_dst))
         more = {key[:-5]: values.get(kind) for key, values in dicts.items()}
         if hop_of(edges) is not None:
             more = {

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch_geometric.nn import GCNConv, MessagePassing
+from torch_geometric.nn import GCNConv, GraphConv, MessagePassing, SAGEConv
 from torch_geometric.nn.conv.gcn_conv import gcn_norm
 from torch_geometric.typing import EdgeType
 
@@ -23,7 +23,7 @@ from pyg_hetero_ext.graph.plan import Plan, edge_values, unplanned
 from pyg_hetero_ext.kernels.dense import sum_dtype
 from pyg_hetero_ext.nn.base import FusedConv
 from pyg_hetero_ext.nn.blocks import hop_of, kept_rows, whole_edges, whole_symmetric
-from pyg_hetero_ext.nn.hooks import has_hooks, is_intercepted
+from pyg_hetero_ext.nn.hooks import has_hooks, watches_messages, watches_sums
 from pyg_hetero_ext.nn.message_passing import fusing
 from pyg_hetero_ext.nn.messages.propagate import last_report
 from pyg_hetero_ext.nn.rules import REPLAYABLE, RULES
@@ -80,11 +80,28 @@ def _term(tape: Tape, call: RelationCall) -> Any:
     rule = RULES.get(type(conv))
     if rule is None:
         return f"there is no rule for {type(conv).__name__}"
-    if has_hooks(conv) or (isinstance(conv, MessagePassing) and is_intercepted(conv)):
-        return "it has hooks or an explainer's mask"
+    is_passing = isinstance(conv, MessagePassing)
+    if has_hooks(conv) or (is_passing and (watches_messages(conv) or watches_sums(conv))):
+        return "it has hooks"
+    if is_passing and conv._explain:
+        tape.is_void = True
+        return _masked(rule, conv, *call.args, **call.kwargs)
     if not torch.compiler.is_compiling() and rule not in REPLAYABLE:
         tape.is_void = True
     return rule(conv, *call.args, **call.kwargs)
+
+
+def _masked(rule: Any, conv: Any, *args: Any, **kwargs: Any) -> LinearTerm | str:
+    """An explainer's mask as edge weights, for layers whose messages are the edges given."""
+    edges = args[1] if len(args) > 1 else kwargs.get("edge_index")
+    is_plain = type(edges) is Tensor and edges.layout == torch.strided
+    if edges is None or not is_plain or type(conv) not in (SAGEConv, GraphConv):
+        return "it has an explainer's mask"
+    term = rule(conv, *args, **kwargs)
+    if isinstance(term, str):
+        return term
+    weight = term.x_src.new_ones(edges.size(1)) if term.edge_weight is None else term.edge_weight
+    return term._replace(edge_weight=conv.explain_message(weight.view(-1, 1), None).view(-1))
 
 
 def _run_alone(call: RelationCall, cut: RelationCall) -> Any:

@@ -354,18 +354,28 @@ def test_layers_on_pygs_base_class_gain_unchanged(make):
     torch.save(ours, io.BytesIO())
 
 
-def test_explainers_masks_stay_fused():
-    (x, edges), model = hetero_graph(), Stack(pyg.SAGEConv(6, 6))
+@pytest.mark.parametrize(
+    "make, how",
+    [
+        (lambda: pyg.SAGEConv(6, 6), "batched"),
+        (lambda: pyg.GraphConv(6, 6), "batched"),
+        (lambda: pyg.GATConv(6, 6, add_self_loops=False), "an explainer's mask (messages fused)"),
+    ],
+)
+def test_explainers_masks_stay_fused(make, how):
+    (x, edges), model = hetero_graph(), Stack(make())
     masks = {kind: torch.randn(25).double().requires_grad_() for kind in edges}
     models = [library.to_hetero(copy.deepcopy(model), METADATA).double() for library in (nn, pyg)]
     models[0].load_state_dict(models[1].state_dict())
     for converted in models:
         set_hetero_masks(converted, masks, edges)
     assert_close(*[with_grads(converted(x, edges), masks) for converted in models])
-    assert (
-        "5 of 5 edge types run alone: it has hooks or an explainer's mask (messages fused)"
-        in models[0].batching_report()
-    )
+    assert how in models[0].batching_report()
+
+
+def test_hans_masks_stay_fused():
+    x, edges = hetero_graph()
+    masks = {kind: torch.randn(25).double() for kind in edges}
     han = nn.HANConv(6, 6, METADATA, 2).double()
     set_hetero_masks(han, masks, edges)
     han(x, edges)

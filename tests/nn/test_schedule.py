@@ -226,3 +226,25 @@ def test_a_schedule_is_not_copied_and_keeps_nothing_alive(name):
         assert watched() is None
     finally:
         gc.enable()
+
+
+def test_a_method_patched_on_the_class_is_noticed():
+    class Patched(nn.RGCNConv):
+        pass
+
+    conv, x, edges = (
+        Patched(6, 4, 5, root_weight=False, bias=False),
+        torch.randn(17, 6),
+        typed_edges(),
+    )
+    before = [conv(x, *edges) for _ in range(2)][1]
+    Patched.message = lambda self, x_j: 2 * x_j
+    assert_close(conv(x, *edges), 2 * before, torch.float32)
+
+
+def test_each_gradient_may_be_edited_while_the_others_are_saved():
+    conv = nn.HeteroConv({kind: pyg.SAGEConv(6, 6) for kind in METADATA[1]}).double()
+    grads = torch.autograd.grad(loss_of(conv(*hetero_graph())), list(conv.parameters()))
+    rate = torch.ones((), dtype=torch.float64, requires_grad=True)
+    sum((rate * grad.clamp_(-1, 1)).sum() for grad in grads).backward()
+    assert_close(rate.grad, sum(grad.sum() for grad in grads))

@@ -72,7 +72,7 @@ class StandIn(Tensor):
 
 
 class _Gather(torch.autograd.Function):
-    """A stand-in's place in autograd's graph. A custom function links to that before any mode runs."""
+    """A stand-in's place in autograd's graph, which custom functions link to before modes run."""
 
     @staticmethod
     def forward(ctx: Any, product: Product, *_: Tensor | None) -> Tensor:

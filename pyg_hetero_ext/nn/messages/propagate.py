@@ -92,7 +92,7 @@ def obstacle(conv: Any, edge_index: Any, kwargs: Mapping[str, Any]) -> str | Non
 
 
 def _of_end(conv: Any, kwargs: Mapping[str, Any], name: str) -> Any:
-    """The node-level value behind an argument such as ``x_j``; pairs are (sources, destinations)."""
+    """The nodes' value behind an argument such as ``x_j``; pairs are (sources, destinations)."""
     value = kwargs.get(name[:-2])
     return (
         value[name.endswith("_i")]
