@@ -238,7 +238,7 @@ def test_a_method_patched_on_the_class_is_noticed():
         typed_edges(),
     )
     before = [conv(x, *edges) for _ in range(2)][1]
-    Patched.message = lambda self, x_j: 2 * x_j
+    Patched.message = lambda self, x_j, edge_type_ptr: 2 * x_j
     assert_close(conv(x, *edges), 2 * before, torch.float32)
 
 

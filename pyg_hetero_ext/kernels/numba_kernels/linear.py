@@ -61,7 +61,7 @@ def _allocate_alike(like: Tensor, shapes: tuple[Sequence[int], ...]) -> list[Ten
     slices: list[Tensor] = []
     for count, rows, *rest in stacks:
         stack = empty(like, count * rows, *rest)  # Unsafe: each part has a version of its own.
-        slices += stack.unsafe_split_with_sizes([rows] * count) if count > 1 else [stack]
+        slices += stack.unsafe_chunk(count) if count > 1 else [stack]
     return list(map(slices.__getitem__, places))
 
 

@@ -8,20 +8,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch._dynamo.exc import Unsupported
-from torch.autograd import forward_ad
-from torch_geometric import EdgeIndex
 from torch_geometric.nn import MessagePassing
 
 from pyg_hetero_ext import kernels
-from pyg_hetero_ext.checks import INDEX_DTYPES, check_ranges, check_shape
+from pyg_hetero_ext.checks import check_ranges, check_shape
 from pyg_hetero_ext.graph.formats import Adjacency
-from pyg_hetero_ext.nn.hooks import has_hooks
 from pyg_hetero_ext.nn.messages.deferred import Deferral
+from pyg_hetero_ext.nn.messages.obstacles import obstacle, of_end, widest
 from pyg_hetero_ext.nn.messages.pieces import sum_in_pieces
 from pyg_hetero_ext.nn.messages.product import Product
 from pyg_hetero_ext.nn.rules import LINEAR_AGGREGATIONS
 from pyg_hetero_ext.ops.library import apply
-from pyg_hetero_ext.tracing import is_traced
 
 FUSED = "fused"
 _OF_EDGES = ("index", "edge_index_i", "edge_index_j", "edge_type", "edge_weight")
@@ -58,71 +55,13 @@ def note(conv: MessagePassing, report: str) -> None:
         _notes[conv] = _Note(report)
 
 
-def obstacle(conv: Any, edge_index: Any, kwargs: Mapping[str, Any]) -> str | None:
-    """Why this call's messages must be stored whatever ``message`` does, or ``None``."""
-    if is_traced() or forward_ad._current_level >= 0 or torch._C._is_tracing():
-        return "the code is being traced"
-    is_pairs = type(edge_index) is Tensor and edge_index.layout == torch.strided
-    if not (is_pairs or (isinstance(edge_index, EdgeIndex) and not conv.fuse)):
-        return "edge_index is no plain [2, edges] tensor"
-    if type(conv.aggr_module) not in LINEAR_AGGREGATIONS or has_hooks(conv.aggr_module):
-        return f"aggr={conv.aggr!r} is no plain sum or mean"
-    if type(conv).aggregate is not MessagePassing.aggregate or "aggregate" in conv.__dict__:
-        return "aggregate is overridden"
-    hooks = (conv._message_forward_pre_hooks, conv._message_forward_hooks)
-    if any(hooks) or conv._aggregate_forward_pre_hooks or conv._aggregate_forward_hooks:
-        return "a hook sees the messages"
-    if conv.decomposed_layers > 1:
-        return "decomposed_layers is set"
-    if any(name.endswith(("_i", "_j")) for name in conv.inspector.get_param_names("update")):
-        return "update takes values of edges"
-    name, x = _widest(conv, kwargs)
-    if x is None:
-        return "message takes no float features of its sources"
-    if conv.node_dim not in (0, -x.dim()):
-        return f"the nodes are not on the first axis of {name}"
-    if edge_index.dim() != 2 or edge_index.dtype not in INDEX_DTYPES[:2]:
-        return "edge_index is no plain [2, edges] tensor"
-    if (
-        edge_index.size(1) * x.shape[1:].numel()
-        < kernels.backend(x.device).POLICY.fuse_messages_from
-    ):
-        return "so few messages are faster to store"
-    return None
-
-
-def _of_end(conv: Any, kwargs: Mapping[str, Any], name: str) -> Any:
-    """The nodes' value behind an argument such as ``x_j``; pairs are (sources, destinations)."""
-    value = kwargs.get(name[:-2])
-    return (
-        value[name.endswith("_i")]
-        if isinstance(value, (tuple, list)) and len(value) == 2
-        else value
-    )
-
-
-def _widest(conv: Any, kwargs: Mapping[str, Any]) -> tuple[str, Tensor | None]:
-    """The one argument that is deferred. Any others, such as logits, are narrow and needed."""
-    found: tuple[str, Tensor | None] = ("", None)
-    for name in conv.inspector.get_param_names("message"):
-        x = _of_end(conv, kwargs, name) if name.endswith("_j") else None
-        if x is None or type(x) not in (Tensor, torch.nn.Parameter) or x.layout != torch.strided:
-            continue
-        is_wider = found[1] is None or x.shape[1:].numel() > found[1].shape[1:].numel()
-        if is_wider and x.is_floating_point() and x.dim() > 1:
-            found = name, x
-    return found
-
-
 def propagate(
     conv: Any, edge_index: Any, size: Any, kwargs: dict[str, Any], routing: Routing, plain: Any
 ) -> Any:
     """``plain`` is PyG's own ``propagate``, or ``None`` if that could not follow ``routing``."""
-    reason = (
-        "each relation is propagated apart"
-        if routing.has_mask
-        else obstacle(conv, edge_index, kwargs)
-    )
+    reason = obstacle(conv, edge_index, kwargs)
+    if routing.has_mask:
+        reason = "each relation is propagated apart"
     state, in_pieces = (conv.training, conv._explain), getattr(conv, "edgewise", None) is not None
     if reason is None and conv._propagate_forward_pre_hooks:
         reason = "a hook sees the arguments"
@@ -134,11 +73,8 @@ def propagate(
         return plain(edge_index, size=size, **kwargs)
 
     for hook in conv._propagate_forward_pre_hooks.values():
-        edge_index, size, kwargs = hook(conv, (edge_index, size, kwargs)) or (
-            edge_index,
-            size,
-            kwargs,
-        )
+        given = (edge_index, size, kwargs)
+        edge_index, size, kwargs = hook(conv, given) or given
     size = conv._check_input(edge_index, size)
     if reason is not None or "x_j" in routing.replace:
         data = _collect(conv, edge_index, size, kwargs, routing, [])
@@ -221,7 +157,7 @@ def _plain(ids: Tensor) -> Tensor:
 def _run_deferred(
     conv: Any, edge_index: Any, size: Any, kwargs: Any, routing: Routing
 ) -> tuple[dict[str, Any], Any]:
-    name, x = _widest(conv, kwargs)
+    name, x = widest(conv, kwargs)
     assert x is not None
     data, deferral = _collect(conv, edge_index, size, kwargs, routing, [name]), Deferral()
     data[name] = deferral.stand_in(x, _plain(data["edge_index_j"]))
@@ -252,18 +188,12 @@ def _run_deferred(
         adjacency = Adjacency(torch.stack([out.source, data["index"]]))
     is_mean = LINEAR_AGGREGATIONS[type(conv.aggr_module)] == "mean"
     heads, width = 0 if out.weight is None else out.weight.size(1), out.x.size(1)
-    spec = (
-        "weighted_sum",
-        (("edge_index", 0, 1, adjacency.flip, False, False),),
-        width,
-        heads,
-        is_mean,
-    )
+    wire = ("edge_index", 0, 1, adjacency.flip, False, False)
+    spec = ("weighted_sum", (wire,), width, heads, is_mean)
     operands = [out.x] if out.weight is None else [out.x, out.weight]
     sizes = [out.x.size(0), data["dim_size"]]
-    total = apply(spec, operands, [adjacency.ids], sizes, out.x.dtype)[0].view(
-        sizes[1], *out.shape[1:]
-    )
+    total = apply(spec, operands, [adjacency.ids], sizes, out.x.dtype)[0]
+    total = total.view(sizes[1], *out.shape[1:])
     if out.addend is not None:
         total = total + _aggregate(conv, data, routing, out.addend.view(out.shape))
     return data, total
@@ -274,10 +204,10 @@ def _run_in_pieces(
 ) -> tuple[dict[str, Any], Tensor]:
     wanted = conv.inspector.get_param_names("message")
     lifted = [name for name in wanted if name in conv._user_args and name.endswith(("_i", "_j"))]
-    lifted = [name for name in lifted if isinstance(_of_end(conv, kwargs, name), Tensor)]
+    lifted = [name for name in lifted if isinstance(of_end(conv, kwargs, name), Tensor)]
     data = _collect(conv, edge_index, size, kwargs, routing, lifted)
     count, index, num_rows = edge_index.size(1), _plain(data["index"]), data["dim_size"]
-    of_nodes = {n: (_of_end(conv, kwargs, n), _plain(data[f"edge_index{n[-2:]}"])) for n in lifted}
+    of_nodes = {n: (of_end(conv, kwargs, n), _plain(data[f"edge_index{n[-2:]}"])) for n in lifted}
     ranges = [("edge_index", "node", ids, x.size(0)) for x, ids in of_nodes.values()]
     check_ranges([*ranges, ("edge_index", "node", index, num_rows)])
     for name in conv.edgewise:
@@ -299,7 +229,7 @@ def _run_in_pieces(
         scale = piece.pop("<scale>", None)
         return _scaled(conv.message(**constants, **piece), scale)
 
-    x = _widest(conv, kwargs)[1]
+    x = widest(conv, kwargs)[1]
     assert x is not None
     piece = max(kernels.backend(x.device).POLICY.piece_elements // x.shape[1:].numel(), 1)
     total = sum_in_pieces(message, of_nodes, of_edges, index, num_rows, piece)
