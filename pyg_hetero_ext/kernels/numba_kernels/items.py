@@ -23,7 +23,13 @@ from pyg_hetero_ext.kernels.numba_kernels.simd import (
     store,
     write,
 )
-from pyg_hetero_ext.kernels.numba_kernels.sparse import copy_rows, dot, fetch_row, sum_rows
+from pyg_hetero_ext.kernels.numba_kernels.sparse import (
+    add_slots,
+    copy_rows,
+    dot,
+    fetch_row,
+    sum_rows,
+)
 from pyg_hetero_ext.kernels.numba_kernels.transpose import transpose
 
 # A call is a table of int64: these fields, then the addresses, the rows, and room for the plan.
@@ -121,8 +127,10 @@ def plan(_: int, __: int, call_at: int) -> None:
         target = table + (call[NUM_ITEMS] * p.ITEM_SIZE + at * p.TARGET_SIZE)
         count, blocks[at] = rows[target[p.TARGET_ROWS]], call[NUM_BLOCKS]
         call[SPREAD_WORK] += count * target[p.WIDTH] // 16
-        # At least a few blocks, so that threads can share a small result with many edges.
-        call[NUM_BLOCKS] += max(count * target[p.WIDTH] // _BLOCK_CELLS + 1, min(count // 128, 8))
+        # A few blocks, so that threads can share a small result with many edges; but each block
+        # searches every relation, so fewer if those are small.
+        few = min(count // 128, 8, 2 + call[NUM_EDGES] // (64 * call[NUM_RELATIONS] + 1))
+        call[NUM_BLOCKS] += max(count * target[p.WIDTH] // _BLOCK_CELLS + 1, few)
     blocks[call[NUM_TARGETS]] = call[NUM_BLOCKS]
 
 
@@ -370,7 +378,7 @@ def _spread_item(
     else:
         via = no_ints if buffered or reads >= SRC_SLOTS else far
         entries = (ptr, twin, via, value, far_scale, edge, weight, last)
-        sum_rows((out, node, scale, add), x, width, entries, first, end)
+        add_slots((out, node, scale, add), x, width, entries, first, end)
 
 
 @helper

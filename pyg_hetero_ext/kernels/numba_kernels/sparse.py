@@ -33,7 +33,7 @@ from pyg_hetero_ext.kernels.numba_kernels.threads import count_tasks
 from pyg_hetero_ext.policy import NUMBA as POLICY
 
 LONGEST_SUM = POLICY.longest_sum  # Compiled in.
-_ROW_COST, _AHEAD = 2, 12
+_ROW_COST, _AHEAD, _SHORT = 2, 12, 32
 
 
 @helper
@@ -122,6 +122,31 @@ def sum_rows(out: Any, x: Floats, width: int, entries: Any, start: int, stop: in
             _copy_row(target, _entry(x, width, entries, first, factor), width, add)
         else:
             _sum_strips(x, width, ((target, factor, add), x, width, entries, first, int64(end)))
+
+
+@routine
+def add_slots(out: Any, x: Floats, width: int, entries: Any, start: int, stop: int) -> None:
+    """``sum_rows``, for rows that all have entries and a place, and are added to the result.
+
+    Short sums of rows narrower than a vector go entry by entry and cell by cell. Their lengths
+    cannot be predicted, and a masked store would stall the load of the next row.
+    """
+    (cells, place, scale, _), ptr, longest = out, entries[0], 0
+    is_short = width < lanes(x) and ptr[stop] - ptr[start] < 3 * (stop - start)
+    for row in range(start, stop if is_short else start):
+        longest = max(longest, ptr[row + 1] - ptr[row])
+    if not is_short or longest > _SHORT:
+        sum_rows(out, x, width, entries, start, stop)
+        return
+    row = start
+    for entry in range(ptr[start], ptr[stop]):
+        row += entry >= ptr[row + 1]
+        own = scale[row] if given(scale) else one(x)
+        source, ahead, factor = _entry(x, width, entries, entry, own)
+        prefetch(ahead)
+        target = cells + place[row] * width
+        for column in range(width):
+            target[column] += source[column] * factor
 
 
 @routine
