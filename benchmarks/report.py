@@ -82,7 +82,7 @@ def tables(results):
 def chart(runs, path):
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(6.2 * len(runs), 5), layout="constrained")
+    figure = Figure(figsize=(8 * len(runs), 5), layout="constrained")
     for panel, results in zip(figure.subplots(1, len(runs), squeeze=False)[0], runs):
         rows = [
             r
