@@ -116,6 +116,7 @@ REGIMES = {
         "own_buffer_from": 1,
         "huge_pages_from": 1,
         "fuse_messages_from": 1,
+        "piece_elements": 100,
     },
     "blas": {"largest_weight": 1, "onednn_from": 1, "max_density": 0},
     "torch": {"longest_sum": 4, "longest_softmax": 3},

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import torch
 from torch.nn import BatchNorm1d, LayerNorm, Module, ModuleList
 from torch_geometric import nn as pyg
+from torch_geometric.utils import softmax
 
 from tests.helpers import hetero_graph, random_edges, typed_edges
 
@@ -125,6 +126,49 @@ def converted(conv, norm, aggr="sum", metadata=MIXED):
     return lambda library: library.to_hetero(Network(conv, norm), metadata, aggr)
 
 
+def gated(width, declared=None):
+    """A user's own layer, with a gate for each edge or for each channel."""
+
+    def build(library):
+        class Gated(library.MessagePassing):
+            edgewise = declared
+
+            def __init__(self):
+                super().__init__("mean")
+                self.lin, self.gate = torch.nn.Linear(6, 6), torch.nn.Linear(3, width)
+
+            def forward(self, x, edge_index, edge_attr):
+                return self.propagate(edge_index, x=self.lin(x), edge_attr=edge_attr)
+
+            def message(self, x_j, edge_attr):
+                return x_j * self.gate(edge_attr).sigmoid()
+
+        return Chain(Gated(), Gated())
+
+    return build
+
+
+def own_score(library):
+    class Squashed(library.GATConv):
+        def edge_update(self, alpha_j, alpha_i, index, ptr, dim_size):
+            return softmax((alpha_j + alpha_i).tanh(), index, ptr, dim_size)
+
+    return Chain(Squashed(6, 2, 2), Squashed(4, 2, 2))
+
+
+def own_han_message(library):
+    class Tempered(library.HANConv):
+        def message(self, x_j, alpha_i, alpha_j, index, ptr, size_i):
+            alpha = softmax((alpha_i + alpha_j).tanh() / 2, index, ptr, size_i)
+            return (x_j * alpha.unsqueeze(-1)).view(-1, self.out_channels)
+
+    return Chain(Tempered(-1, 4, MIXED, 2), Tempered(-1, 4, MIXED, 2))
+
+
+def without_a_rule(_=None):
+    return pyg.SAGEConv((-1, -1), 4, normalize=True)
+
+
 class Case(NamedTuple):
     build: Callable  # takes the library: PyG's ``nn`` or ours
     graph: Callable
@@ -155,6 +199,12 @@ CASES = {
     "hetero_mixed_sum": Case(hetero_conv([sage, gat, graph_conv, sage_max], "sum"), mixed_widths),
     "hetero_mixed_stacked": Case(hetero_conv([gat, sage, graph_conv], None), typed_graph),
     "hetero_words": Case(hetero_conv([sage, gat], "sum"), typed_words),
+    "own_edge_gate": Case(gated(1), partial(plain_graph, edge_dim=3), False),
+    "own_channel_gate": Case(gated(6), partial(plain_graph, edge_dim=3), False),
+    "own_edgewise": Case(gated(6, ("edge_attr",)), partial(plain_graph, edge_dim=3), False),
+    "own_score": Case(own_score, plain_graph, False),
+    "own_han_message": Case(own_han_message, mixed_widths),
+    "hetero_without_a_rule": Case(hetero_conv([without_a_rule], "sum", 2), typed_graph),
     "converted_sage": Case(converted(sage, BatchNorm1d), mixed_widths),
     "converted_gat": Case(converted(gat, LayerNorm, "mean"), typed_graph),
     "converted_gcn": Case(
