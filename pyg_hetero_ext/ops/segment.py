@@ -25,8 +25,10 @@ from pyg_hetero_ext.kernels.jobs import DST_NODES, SRC, SRC_NODES, SRC_SLOTS
 from pyg_hetero_ext.ops.library import apply
 from pyg_hetero_ext.ops.linear import Linear
 from pyg_hetero_ext.ops.operator import Call, Grads
-from pyg_hetero_ext.tracing import constant
+from pyg_hetero_ext.tracing import constant, is_traced
 
+# Up to these sizes, copying a matrix for each row costs less than calling an operator.
+_TINY_ROWS, _TINY_CELLS = 64, 2**13
 _captured: set[Topology] = set()  # A CUDA graph reads their tables for as long as it is replayed.
 
 
@@ -133,9 +135,28 @@ class _Segments(Linear, name="segments"):
 
 def typed_matmul(x: Tensor, type_vec: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """``x[i] @ weight[type_vec[i]] + bias[type_vec[i]]``. The caller checks all but the types."""
+    if not is_traced() and _is_tiny(x, type_vec, weight):
+        return _by_row(x, type_vec, weight, bias)
     spec = ("typed rows", *[constant(size) for size in weight.shape], bias is not None)
     operands = [x, weight] if bias is None else [x, weight, bias]
     return apply(spec, operands, [type_vec], [x.shape[0]], product_dtype(weight))[0]
+
+
+def _is_tiny(x: Tensor, type_vec: Tensor, weight: Tensor) -> bool:
+    """Only on the CPU does torch check an index at once, and add gradients in a fixed order."""
+    rows, (_, width_in, width_out) = x.shape[0], weight.shape
+    is_small = rows <= _TINY_ROWS and 0 < rows * width_in * width_out <= _TINY_CELLS
+    return is_small and x.is_cpu and weight.itemsize >= 4 and type_vec.itemsize >= 4
+
+
+def _by_row(x: Tensor, type_vec: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    try:
+        matrices = weight.index_select(0, type_vec)
+    except (IndexError, RuntimeError):
+        check_ranges([("type_vec", "type", type_vec, weight.size(0))])
+        raise
+    out = torch.bmm(x.unsqueeze(1), matrices).squeeze(1)
+    return out if bias is None else out + bias.index_select(0, type_vec).to(out.dtype)
 
 
 class _TypeWiring(Wiring):

@@ -8,11 +8,19 @@ from hypothesis import strategies as st
 from torch_geometric import nn as pyg
 
 from pyg_hetero_ext.nn.hetero_linear import HeteroDictLinear, HeteroLinear
+from pyg_hetero_ext.ops import segment
 from tests.helpers import assert_close, assert_same_model, leaves, loss_of, with_grads
 
 ORDERS = pytest.mark.parametrize("in_order", [True, False], ids=["sorted", "unsorted"])
 # On both sides of the number of types from which they share a call.
 COUNTS = pytest.mark.parametrize("count", [2, 7])
+
+
+@pytest.fixture(params=[False, True], ids=["operator", "by row"])
+def either_way(request, monkeypatch):
+    """Small inputs on both sides of the size from which the operator runs."""
+    if not request.param:
+        monkeypatch.setattr(segment, "_TINY_ROWS", 0)
 
 
 def types_of(rows, in_order, count=4):
@@ -52,7 +60,7 @@ def test_equals_pyg(regime, in_order, width):
 
 
 @given(st.lists(st.integers(0, 4), max_size=30), st.integers(0, 9), st.integers(0, 9), st.data())
-def test_any_types_whatever_is_sorted_claims(types, width_in, width_out, data):
+def test_any_types_whatever_is_sorted_claims(either_way, types, width_in, width_out, data):
     layer = HeteroLinear(width_in, width_out, 5, data.draw(st.booleans()))
     torch.nn.init.normal_(layer.bias)
     kind = data.draw(st.sampled_from([torch.long, torch.int32, torch.uint8]))
@@ -66,7 +74,7 @@ def test_zero_rows(kernel_device):
 
 @ORDERS
 @pytest.mark.parametrize("trains", ["x", "weight", "bias"])
-def test_only_what_trains_gets_a_gradient(kernel_device, in_order, trains):
+def test_only_what_trains_gets_a_gradient(kernel_device, either_way, in_order, trains):
     layer = HeteroLinear(5, 3, 4).to(kernel_device, torch.float64)
     x, types = torch.randn(20, 5).to(layer.weight), types_of(20, in_order).to(kernel_device)
     named = {"x": x, **dict(layer.named_parameters())}
@@ -86,7 +94,7 @@ def test_many_rows_keep_their_digits(in_order):
     assert_close(*([p.grad for p in m.parameters()] for m in (layer, exact)), torch.float32)
 
 
-def test_an_edited_type_vector_is_sorted_again():
+def test_an_edited_type_vector_is_sorted_again(either_way):
     layer, x, types = HeteroLinear(5, 3, 4), torch.randn(20, 5), types_of(20, False)
     check(layer, x, types)
     types.numpy()[3] = 1
@@ -95,7 +103,7 @@ def test_an_edited_type_vector_is_sorted_again():
         HeteroLinear(5, 3, 3)(x, types)
 
 
-def test_leading_axes_and_strided_or_sparse_input():
+def test_leading_axes_and_strided_or_sparse_input(either_way):
     layer, x = HeteroLinear(5, 3, 4).double(), torch.randn(2, 6, 5).double()
     types = types_of(24, False)[::2]
     expected = formula(layer, x.flatten(0, 1), types)
@@ -104,7 +112,7 @@ def test_leading_axes_and_strided_or_sparse_input():
 
 
 @ORDERS
-def test_second_derivatives(in_order):
+def test_second_derivatives(either_way, in_order):
     layer, types = HeteroLinear(3, 2, 4).double(), types_of(9, in_order)
 
     def apply(x, weight, bias):
@@ -115,7 +123,7 @@ def test_second_derivatives(in_order):
 
 
 @ORDERS
-def test_autocast(in_order):
+def test_autocast(either_way, in_order):
     layer, x, types = HeteroLinear(5, 3, 4), torch.randn(20, 5), types_of(20, in_order)
     expected = with_grads(formula(layer, x, types), list(layer.parameters()))
     with torch.autocast("cpu"):
@@ -191,7 +199,7 @@ def test_a_subclass_or_a_patch_multiplies_in_its_own_way():
         ({"x": None}, TypeError, "x must be a tensor, got NoneType"),
     ],
 )
-def test_bad_input(change, kind, message):
+def test_bad_input(either_way, change, kind, message):
     with pytest.raises(kind, match=message):
         HeteroLinear(5, 3, 4)(**{"x": torch.ones(3, 5), "type_vec": torch.arange(3)} | change)
 
