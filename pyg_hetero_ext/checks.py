@@ -63,6 +63,17 @@ def check_positive(name: str, value: Any, lazy: bool = False) -> None:
         raise ValueError(f"{name} must be positive{' or -1' if lazy else ''}, got {value}")
 
 
+def check_heads(out_channels: int, heads: int) -> None:
+    """For layers whose ``out_channels`` is the width of all heads together."""
+    check_positive("out_channels", out_channels)
+    check_positive("heads", heads)
+    if out_channels % heads:
+        raise ValueError(
+            f"heads={heads} does not divide out_channels={out_channels}, the width of all "
+            f"heads together; {out_channels // heads * heads + heads} would do"
+        )
+
+
 def check_probability(name: str, value: float) -> None:
     if not 0 <= value <= 1:
         raise ValueError(f"{name} must be between 0 and 1, got {value}")

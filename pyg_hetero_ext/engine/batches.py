@@ -1,6 +1,7 @@
 """Grouping a layer's terms into as few operator calls as their options allow."""
 
 from collections.abc import Hashable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -8,14 +9,21 @@ from torch import Tensor
 
 from pyg_hetero_ext.checks import check_shape, product_dtype
 from pyg_hetero_ext.engine.edges import Edges, edge_argument
-from pyg_hetero_ext.engine.steps import AttentionStep, LinearStep, block_shape, has_gradient_hooks
+from pyg_hetero_ext.engine.steps import (
+    AttentionStep,
+    LinearStep,
+    PairStep,
+    block_shape,
+    has_gradient_hooks,
+)
 from pyg_hetero_ext.engine.tape import Tape
-from pyg_hetero_ext.engine.terms import AttentionTerm, LinearTerm
+from pyg_hetero_ext.engine.terms import AttentionTerm, Finish, LinearTerm, PairTerm, Projection
 from pyg_hetero_ext.graph.formats import read_adjacency
 from pyg_hetero_ext.graph.norms import NORMS
 from pyg_hetero_ext.kernels import plain
 from pyg_hetero_ext.kernels.dense import sum_dtype
 from pyg_hetero_ext.kernels.softmax import Logits
+from pyg_hetero_ext.tracing import constant
 
 
 class Relation(NamedTuple):
@@ -42,13 +50,20 @@ class Batches:
     """Each call of ``add`` or ``add_self`` joins one of a few steps, which ``run`` then runs."""
 
     steps: dict[Hashable, Any]
+    finishes: dict[Hashable, tuple[Finish, Tensor]]
 
     def __init__(
-        self, tape: Tape, relations: Sequence[Relation], selves: Sequence[SelfTerm] = ()
+        self,
+        tape: Tape,
+        relations: Sequence[Relation],
+        selves: Sequence[SelfTerm] = (),
+        others: Sequence[Tensor] = (),
     ) -> None:
-        tensors = [field for relation in relations for field in relation.term]
+        """``others`` are the parameters that the terms' ``finish`` functions read."""
+        tensors = [*others, *[field for relation in relations for field in relation.term]]
+        tensors += [field for part in tensors if isinstance(part, Projection) for field in part]
         self.apart = has_gradient_hooks(tensors + [field for own in selves for field in own])
-        self.tape, self.steps, self._norm = tape, {}, "sum"
+        self.tape, self.steps, self.finishes, self._norm = tape, {}, {}, "sum"
         tape.is_void = tape.is_void or self.apart
         self.step_of = [self._add(*relation) for relation in relations]
         for group, name, x, width, weight, bias, transposed in selves:
@@ -58,10 +73,12 @@ class Batches:
     def _key(self, group: Hashable, like: Tensor) -> tuple[Any, ...]:
         return group if self.apart else None, product_dtype(like), like.device
 
-    def _linear(self, group: Hashable, norm: str, like: Tensor) -> LinearStep:
-        key = (*self._key(group, like), norm)
+    def _linear(self, group: Hashable, norm: str, like: Tensor, is_sum: bool = False) -> LinearStep:
+        """Autocast leaves a plain sum in the dtype of ``like``."""
+        key = (*self._key(group, like), norm, is_sum)
         if key not in self.steps:
-            self.steps[key] = LinearStep(Edges(self.tape.scope), like, norm)
+            step = self.steps[key] = LinearStep(Edges(self.tape.scope), like, norm)
+            step.dtype = like.dtype if is_sum else step.dtype
         return self.steps[key]
 
     def _add(self, edge_type: Any, group: Hashable, term: Any) -> Any:
@@ -71,20 +88,49 @@ class Batches:
             if key not in self.steps:
                 self.steps[key] = AttentionStep(Edges(self.tape.scope), term)
             step = self.steps[key]
+        elif isinstance(term, PairTerm):
+            like = term.key.x if term.key.weight is None else term.key.weight
+            key = (*self._key(group, like), *_form(term))
+            if key not in self.steps:
+                self.steps[key] = PairStep(Edges(self.tape.scope), term, like)
+            step = self.steps[key]
         else:
-            term = _normalised(edge_type, term, self.tape)
-            step, self._norm = self._linear(group, term.norm, term.weight), term.norm
+            like = term.x_src if term.weight is None else term.weight
+            term = _normalised(edge_type, term, like.dtype, self.tape)
+            step, self._norm = self._linear(group, term.norm, like, term.weight is None), term.norm
         step.add(edge_type, group, term)
+        if has_finish(term):
+            x_dst = term.query.x if isinstance(term, PairTerm) else term.x_dst
+            self.finishes[group] = term.finish, x_dst
         return step
 
     def run(self) -> dict[Any, Tensor]:
         """Partial sums, by (group, the edge types in the sum)."""
-        return {
-            key: out for step in self.steps.values() for key, out in step.run(self.tape).items()
-        }
+        found = {k: out for step in self.steps.values() for k, out in step.run(self.tape).items()}
+        for key in [key for key in found if key[0] in self.finishes]:
+            finish, x_dst = self.finishes[key[0]]
+            found[key] = self.tape.call(partial(_finished, finish), [found[key], x_dst])[0]
+        return found
 
 
-def _normalised(edge_type: Any, term: LinearTerm, tape: Tape) -> LinearTerm:
+def has_finish(term: Any) -> bool:
+    """Such a term needs a group of its own."""
+    return not isinstance(term, AttentionTerm) and term.finish is not None
+
+
+def _finished(finish: Finish, out: Tensor, x_dst: Tensor) -> list[Tensor]:
+    return [finish(out, x_dst)]
+
+
+def _form(term: PairTerm) -> tuple[Any, ...]:
+    """What the terms of one call must have in common."""
+    parts = [None if part is None else part.bias is None for part in term[1:4]]
+    edge_dim = None if term.edge is None else constant(term.edge.x.size(-1))
+    options = (term.heads, term.channels, term.factor, term.dropout, term.concat, term.joint)
+    return *parts, edge_dim, term.vector is None, *options
+
+
+def _normalised(edge_type: Any, term: LinearTerm, dtype: torch.dtype, tape: Tape) -> LinearTerm:
     """The topology has the coefficients, unless they depend on the edge weights."""
     if term.norm not in NORMS:
         raise ValueError(f"norm must be one of {NORMS}, got {term.norm!r}")
@@ -96,8 +142,9 @@ def _normalised(edge_type: Any, term: LinearTerm, tape: Tape) -> LinearTerm:
     name, edges = edge_argument(edge_type), Edges(tape.scope)
     adjacency = read_adjacency(name, term.edge_index, term.x_src.device)
     edges.add(name, adjacency, term.x_src, term.x_dst, term.self_loops)
-    weight = weight * edges.coefficients("sym", term.weight.dtype, weight)
-    return LinearTerm(*term[:4], "sum", weight, *term[6:])
+    weight = weight * edges.coefficients("sym", dtype, weight)
+    fields: Any = (*term[:4], "sum", weight, *term[6:])
+    return LinearTerm(*fields)
 
 
 def attention_weights(
@@ -116,7 +163,7 @@ def attention_weights(
         options = (term.negative_slope, step.keys, term.dropout, src.size(0))
         logits = Logits(of_src, of_dst, term.edge_logit, *options)
         number = torch.arange(src.size(0), dtype=torch.int32, device=src.device)
-        found.append(plain.attention_weights(src, dst, number, logits, first))
+        found.append(plain.attention_weights(src, dst, number, logits, first)[0])
         first = first + src.size(0)
     return found
 

@@ -1,7 +1,7 @@
 """Repeating a layer's operator calls without running the layer's code again.
 
 A call is recorded if every tensor that its operators got is, by identity, an argument, a parameter
-or an earlier operator's output. The record serves for as long as the layer and the kinds of its
+or an earlier call's output. The record serves for as long as the layer and the kinds of its
 arguments stay the same; the numbers of nodes and edges may change.
 """
 
@@ -28,9 +28,9 @@ _edge_index_of, _plan_form_of = attrgetter("edge_index"), attrgetter("form")
 
 
 class _Replayed(NamedTuple):
-    """An operator call, with each tensor as its place among the record's values."""
+    """A call, with each tensor as its place among the record's values."""
 
-    operator: Operator
+    operator: Operator | Callable[..., Sequence[Tensor]]
     operands: list[int]
     edges: list[int]
     sized: list[int]
@@ -98,19 +98,24 @@ class _Record:
         if not made.issuperset(map(id, results)):
             return False
         first = len(tensors) + len(self.constants)
-        places.update({id(out): first + at for at, out in enumerate(outputs)})
 
         def find(values: Sequence[Tensor]) -> list[int]:
             return [places[id(value)] for value in values]
 
         for entry, own in zip(tape.entries, sized):
             given = (find(entry.operands), find(entry.edges), find(own))
-            self.calls.append(_Replayed(operator_for(entry.spec), *given, *entry[4:7]))
+            callee = entry.spec if callable(entry.spec) else operator_for(entry.spec)
+            self.calls.append(_Replayed(callee, *given, *entry[4:7]))
+            # Only now, since a function may return its operand.
+            places.update({id(out): first + at for at, out in enumerate(entry.outputs)})
+            first += len(entry.outputs)
         self.results, self.keys = find(results), list(result) if isinstance(result, dict) else None
         self.kinds = list(map(_kind_of, tensors))
         self.matrices = [at for at, tensor in enumerate(tensors) if tensor.ndim == 2]
         self.fixed_axes = [int(tensors[at].is_floating_point()) for at in self.matrices]
         self.guard = Guard(owner)
+        has_functions = any([callable(entry.spec) for entry in tape.entries])
+        self.watched = self.constants + self.guard.sized * has_functions  # For gradient hooks.
         # Operators take these from the arguments, even where the layer meant its own parameter.
         self.owned = [(at, t) for at, t in enumerate(tensors) if id(t) in self.guard.ids]
         self.expected, self.report = self.signature(tensors), tape.report
@@ -121,6 +126,9 @@ class _Record:
         value = values.__getitem__
         for operator, operands, edges, sized, dtype, scalars, num_keys in self.calls:
             given = list(map(value, operands))
+            if not isinstance(operator, Operator):
+                values += operator(*given)
+                continue
             sizes = [shape[0] for shape in map(_shape_of, map(value, sized))]
             keys = draw_keys(num_keys, given[0].device) if num_keys else None
             call = Call(operator, list(map(value, edges)), sizes, dtype, scalars, keys, scope)
@@ -190,7 +198,7 @@ class Schedule:
                 tensors is not None
                 and record.guard.holds(owner)
                 and record.signature(tensors) == record.expected
-                and not any(map(_hooks_of, record.constants))
+                and not any(map(_hooks_of, record.watched))
             ):
                 self.report = record.report
                 return record.replay(tensors, scope)

@@ -9,7 +9,7 @@ from torch import Tensor
 from pyg_hetero_ext.checks import check_float, check_shape, label, product_dtype
 from pyg_hetero_ext.engine.edges import Edges, edge_argument
 from pyg_hetero_ext.engine.tape import Tape, count_rows, draw_keys
-from pyg_hetero_ext.engine.terms import AttentionTerm, LinearTerm
+from pyg_hetero_ext.engine.terms import AttentionTerm, LinearTerm, PairTerm, Projection
 from pyg_hetero_ext.graph.features import densify
 from pyg_hetero_ext.graph.formats import read_adjacency
 from pyg_hetero_ext.kernels.dense import sum_dtype
@@ -138,12 +138,14 @@ class LinearStep(Step):
         self.norm, self.jobs, self.edge_weights = norm, [], []
 
     def add(self, edge_type: Any, group: Hashable, term: LinearTerm) -> None:
-        name, shape = edge_argument(edge_type), block_shape(term.weight.shape, term.transposed)
+        name, width = edge_argument(edge_type), term.x_src.shape[-1:]
+        sizes = (*width, *width) if term.weight is None else term.weight.shape
+        shape = block_shape(sizes, term.transposed)
         source = self.input("x", term.x_src, shape, term.weight)
         adjacency = read_adjacency(name, term.edge_index, term.x_src.device)
         relation = self.edges.add(name, adjacency, term.x_src, term.x_dst, term.self_loops)
         target = self.target(group, edge_type, term.x_dst, shape[0] * shape[2])
-        weights = (self.operand(term.weight),)
+        weights = () if term.weight is None else (self.operand(term.weight),)
         self.jobs.append(
             (SRC_NODES, source, DST_NODES, target, weights, shape, term.transposed, relation)
         )
@@ -231,6 +233,62 @@ class AttentionStep(Step):
         scalars = (float(first.negative_slope), float(first.dropout))
         options = {"scalars": scalars, "extra": self.keys, "num_keys": self.num_keys}
         return self._run(tape, spec, **options)
+
+
+class PairStep(Step):
+    """For terms with the same parts and options as ``first``."""
+
+    relations: list[tuple[Any, ...]]
+    tied: list[int]
+
+    def __init__(self, edges: Edges, first: PairTerm, like: Tensor) -> None:
+        super().__init__(edges, like)
+        self.first, self.relations, self.tied = first, [], []
+        self.heads, self.channels = constant(first.heads), constant(first.channels)
+        self.num_keys = self.heads + 1 if first.dropout > 0 else 0
+        self.keys = draw_keys(self.num_keys, like.device)
+
+    def _projected(self, part: Projection, of_edges: bool = False) -> tuple[Any, ...]:
+        (x, weight, bias), width = part, self.heads * self.channels
+        transposed = weight is not None and weight.dim() == 2
+        shape = block_shape((width, width) if weight is None else weight.shape, transposed)
+        if shape[0] * shape[2] != width:
+            raise ValueError(f"A weight gives {shape[0] * shape[2]} channels for heads of {width}")
+        if bias is not None:
+            check_shape("bias", bias, width)
+        source = self.operand(x) if of_edges else self.input("x", x, shape, weight)
+        return source, *[-1 if t is None else self.operand(t) for t in part[1:]], shape, transposed
+
+    def add(self, edge_type: Any, group: Hashable, term: PairTerm) -> None:
+        name, x_src, x_dst = edge_argument(edge_type), term.key.x, term.query.x
+        given = [part for part in (term.query, term.key, term.value) if part is not None]
+        parts = tuple([self._projected(part) for part in given])
+        adjacency = read_adjacency(name, term.edge_index, x_src.device)
+        self.edges.add(name, adjacency, x_src, x_dst, term.self_loops)
+        target = self.target(group, edge_type, x_dst, self.output_width())
+        of_edges = () if term.edge is None else self._projected(term.edge, True)
+        if term.vector is not None:
+            check_shape("att", term.vector, 1, self.heads, self.channels)
+        vector = -1 if term.vector is None else self.operand(term.vector)
+        self.relations.append((target, parts, of_edges, vector))
+        self.add_self(target, "x", x_dst, term.root, term.bias, True)
+
+    def output_width(self) -> int:
+        return self.channels * (self.heads if self.first.concat else 1)
+
+    def tie(self, tensor: Tensor) -> None:
+        """Gives ``tensor`` a gradient, if only one of zeros, whichever output is used."""
+        known = [at for at, operand in enumerate(self.operands) if operand is tensor]
+        self.tied.append(known[0] if known else self.operand(tensor))
+
+    def run(self, tape: Tape) -> dict[Any, Tensor]:
+        first, jobs = self.first, tuple(self.self_jobs())
+        graph = (tuple(self.edges.wires), tuple(self.features), tuple(self.outputs))
+        heads = (len(self.operands), self.heads, self.channels, bool(first.concat))
+        rest = (tuple(self.relations), bool(first.joint), tuple(self.tied), jobs)
+        scalars = (float(first.factor), float(first.dropout))
+        options = {"scalars": scalars, "extra": self.keys, "num_keys": self.num_keys}
+        return self._run(tape, ("paired", *graph, *heads, *rest), **options)
 
 
 def has_gradient_hooks(tensors: Sequence[Tensor | None]) -> bool:

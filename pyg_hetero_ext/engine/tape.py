@@ -1,6 +1,6 @@
 """The operator calls that one call of a layer makes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,9 +11,12 @@ from pyg_hetero_ext.ops.operator import Spec
 
 
 class Entry(NamedTuple):
-    """One operator call. ``sized`` has, for each size, a number or the tensor whose rows it is."""
+    """One operator call. ``sized`` has, for each size, a number or the tensor whose rows it is.
 
-    spec: Spec
+    In place of a spec there may be a function of the operands.
+    """
+
+    spec: Spec | Callable[..., Sequence[Tensor]]
     operands: list[Tensor]
     edges: list[Tensor]
     sized: list[Any]
@@ -60,6 +63,14 @@ class Tape:
         )
         self.is_void = self.is_void or (extra is not None and num_keys == 0)
         self.entries.append(Entry(spec, operands, edges, sized, dtype, scalars, num_keys, outputs))
+        return outputs
+
+    def call(
+        self, function: Callable[..., Sequence[Tensor]], operands: list[Tensor]
+    ) -> Sequence[Tensor]:
+        """``function(*operands)``, a fixed number of tensors. A replay calls it again."""
+        outputs = function(*operands)
+        self.entries.append(Entry(function, operands, [], [], operands[0].dtype, (), 0, outputs))
         return outputs
 
 

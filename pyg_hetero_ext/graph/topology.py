@@ -73,6 +73,10 @@ class Topology:
         matrix.longest = self.longest[side]
         return matrix
 
+    def entry_edges(self, side: int) -> Tensor:
+        """Each entry's number among the caller's edges."""
+        return self._row(side, EDGE, self.num_edges)
+
     def degrees(self, side: int) -> Tensor:
         """Each slot's number of edges."""
         return self._row(side, PTR, self.starts[side][-1] + 1).diff()
@@ -121,6 +125,35 @@ class Topology:
     def pairs(self) -> Tensor:
         """[2, edges]: the edge index again."""
         return self.index[:, NODE].gather(1, self.edge_slots().long()).long()
+
+    @memoised
+    def by_entry(self) -> "Topology":
+        """The same edges, each with a source slot of its own, in the destinations' order.
+
+        Those slots have no nodes.
+        """
+        index, numbers = (
+            self.index[DST].repeat(2, 1, 1),
+            count_up(0, self.num_edges + 1, self.index),
+        )
+        index[SRC, PTR] = index[DST, TWIN] = numbers
+        index[SRC, TWIN, :-1] = self.matrix(DST).rows()
+        starts = [self.edge_starts, self.starts[DST]]
+        return Topology(index, self.edge_starts, starts, self.bounds, [1, self.longest[DST]])
+
+    @memoised
+    def entries_of_sources(self, edge_bound: int) -> Csr:
+        """[source slots, the source slots of ``by_entry``]. Edge numbers are below the bound."""
+        of_src, of_dst = self.index[:, EDGE, :-1]
+        entries = count_up(0, self.num_edges, of_dst)
+        col = (
+            entries.new_empty(edge_bound)
+            .scatter_(0, of_dst.long(), entries)
+            .index_select(0, of_src)
+        )
+        matrix = Csr(self.matrix(SRC).ptr, col, self.num_edges)
+        matrix.longest = self.longest[SRC]
+        return matrix
 
     @memoised
     def padded(self, num_relations: int) -> "Topology":

@@ -8,7 +8,9 @@ Numba serves the CPU, Triton serves CUDA, and plain torch the rest. All export t
 - ``basis_products``: the slots of nodes without features, from a mix of bases;
 - ``spmm(matrix, x, weight)``, a sparse matrix times a dense one, and ``sddmm(matrix, a, b)``;
 - ``head_sums`` and ``head_dots``, the same two with a weight for each edge and head;
-- ``matmul``, and ``add_rows(total, ids, rows)``, which is ``index_add_`` for checked ids;
+- ``additive_scores`` and ``additive_gradients``, for GATv2;
+- ``matmul``; ``add_rows(total, ids, rows)``, which is ``index_add_`` for checked ids; and
+  ``add_picked(total, rows, ids)``, which adds ``rows[ids]``;
 - ``NAME``, ``POLICY`` and ``SUPPORTS_HALF``.
 
 The torch kernels document the arguments.

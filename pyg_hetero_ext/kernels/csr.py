@@ -100,6 +100,10 @@ class Csr:
         ptr = self.ptr[start : stop + 1] - first
         return Csr(ptr, self.col[first:last], self.num_cols, value, edge)
 
+    def cut(self, limit: int) -> "Pieces | None":
+        """Its ``pieces``, if a row may be longer than ``limit``."""
+        return self.pieces(limit) if self.num_entries > limit and self.longest > limit else None
+
     @memoised
     def pieces(self, limit: int) -> "Pieces":
         """Cuts the rows at each multiple of ``limit`` entries, which needs no wait."""

@@ -56,6 +56,10 @@ def add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
     return total.index_add_(0, ids, rows)
 
 
+def add_picked(total: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
+    return total.add_(rows.index_select(0, ids))
+
+
 def matmul(a: Tensor, b: Tensor) -> Tensor:
     suitable = _HAS_ONEDNN and b.is_cpu and b.dtype is torch.float32
     if suitable and a.size(0) * b.numel() >= policy.NUMBA.onednn_from:

@@ -9,12 +9,10 @@ from functools import partial
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_geometric.utils import softmax
 
-from pyg_hetero_ext.kernels import heads
 from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.kernels.lookup import Lookup
-from pyg_hetero_ext.kernels.softmax import Logits, Softmax
+from pyg_hetero_ext.kernels.softmax import Additive, Logits, Softmax
 from pyg_hetero_ext.kernels.torch_kernels import linear
 from pyg_hetero_ext.policy import Policy
 
@@ -36,27 +34,56 @@ def spmm(matrix: Csr, x: Tensor, weight: Tensor | None = None) -> Tensor:
     return _sum_rows(matrix, terms)
 
 
-head_sums = partial(heads.head_sums, spmm)
+def add_picked(total: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
+    return total + rows.index_select(0, ids)
+
+
+def _by_head(rows: Tensor, heads: int) -> Tensor:
+    return rows.unflatten(1, (heads, -1))
+
+
+def head_sums(matrix: Csr, x: Tensor, weight: Tensor) -> Tensor:
+    rows = _by_head(x.index_select(0, matrix.col), weight.size(1))
+    return _sum_rows(matrix, (rows * weight[matrix.edge].unsqueeze(2)).flatten(1))
+
+
+def _at_edges(matrix: Csr, products: Tensor, heads: int) -> Tensor:
+    assert matrix.edge is not None
+    return _by_head(products, heads).sum(2).index_select(0, matrix.edge.argsort())
+
+
+def head_dots(matrix: Csr, a: Tensor, b: Tensor, heads: int) -> Tensor:
+    return _at_edges(matrix, a[matrix.rows()] * b[matrix.col], heads)
+
+
+def additive_scores(matrix: Csr, terms: Additive) -> Tensor:
+    row = matrix.rows()
+    raw = F.leaky_relu(terms.own[row] + terms.far[matrix.col], terms.slope)
+    return _at_edges(matrix, raw * terms.vectors[terms.pick[row]], terms.heads)
 
 
 def attention_weights(
     src: Tensor, dst: Tensor, edge: Tensor, logits: Logits, first: int = 0
-) -> Tensor:
+) -> tuple[Tensor, Softmax]:
     """[edges, heads], after dropout. For the mask, the edge numbers count from ``first``."""
     logit = logits.src.index_select(0, src) + logits.dst.index_select(0, dst)
     if logits.edge is not None:
         logit = logit + logits.edge.index_select(0, edge)
-    alpha = softmax(F.leaky_relu(logit, logits.slope), dst.long(), num_nodes=logits.dst.size(0))
-    return (
-        alpha if logits.keys is None else alpha * logits.kept(edge + first).t() * logits.rescale()
-    )
+    logit, cells = F.leaky_relu(logit, logits.slope), dst.long().unsqueeze(1).expand_as(logit)
+    lowest = torch.full_like(logits.dst, -torch.inf, dtype=logit.dtype)
+    peak = lowest.scatter_reduce(0, cells, logit.detach(), "amax")
+    weight = (logit - peak.index_select(0, dst)).exp()
+    total = torch.zeros_like(peak).scatter_add(0, cells, weight)
+    alpha = weight / total.index_select(0, dst)
+    if logits.keys is not None:
+        alpha = alpha * logits.kept(edge + first).t() * logits.rescale()
+    return alpha, Softmax(peak, total)
 
 
 def attention_forward(by_dst: Csr, values: Tensor, logits: Logits) -> tuple[Tensor, Softmax]:
     assert by_dst.edge is not None
-    alpha = attention_weights(by_dst.col, by_dst.rows(), by_dst.edge, logits)
-    out = _sum_rows(by_dst, alpha.unsqueeze(2) * values.index_select(0, by_dst.col))
-    return out, Softmax(logits.dst, logits.dst)  # Only a backward kernel would read these.
+    alpha, softmax = attention_weights(by_dst.col, by_dst.rows(), by_dst.edge, logits)
+    return _sum_rows(by_dst, alpha.unsqueeze(2) * values.index_select(0, by_dst.col)), softmax
 
 
 def basis_products(

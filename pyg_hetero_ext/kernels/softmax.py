@@ -45,6 +45,20 @@ class Logits(NamedTuple):
         return bits.ge_(self.threshold()).to(self.src.dtype)
 
 
+class Additive(NamedTuple):
+    """Per edge and head, ``vector . leaky_relu(own[row] + far[col], slope)``: GATv2's score.
+
+    The tables are [rows, heads * channels]. ``pick`` has each row's place in ``vectors``.
+    """
+
+    own: Tensor
+    far: Tensor
+    vectors: Tensor
+    pick: Tensor
+    heads: int
+    slope: float
+
+
 class Softmax(NamedTuple):
     """Per destination and head: the largest logit, and the sum of ``exp(logit - peak)``.
 

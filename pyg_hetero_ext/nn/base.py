@@ -1,5 +1,6 @@
 """The base of our convolutions: their schedule, and when they must go through ``propagate``."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,3 +41,12 @@ class FusedConv(MessagePassing):
                 f"{type(self).__name__}.message_and_aggregate is not used here, as it would be in "
                 "PyG: pass edge_index as a [2, edges] tensor, and override message"
             )
+
+
+def variant(conv: Any, **attributes: Any) -> Any:
+    """``conv`` with other settings; parameters, hooks and masks stay shared."""
+    twin = copy.copy(conv)
+    twin.__dict__.update(attributes)
+    if "propagate" in conv.__dict__:  # PyG binds one to the instance while it explains.
+        twin.propagate = conv.__dict__["propagate"].__func__.__get__(twin)
+    return twin

@@ -14,6 +14,7 @@ from torch_geometric.typing import EdgeType, Metadata, NodeType, OptTensor
 from torch_geometric.utils import softmax
 
 from pyg_hetero_ext.checks import (
+    check_heads,
     check_positive,
     check_probability,
     check_ranges,
@@ -92,18 +93,9 @@ class HANConv(FusedConv):
     ) -> None:
         super().__init__(aggr="add", node_dim=0, **kwargs)
         hidden = out_channels if semantic_channels is None else semantic_channels
-        for name, size in (
-            ("out_channels", out_channels),
-            ("heads", heads),
-            ("semantic_channels", hidden),
-        ):
-            check_positive(name, size)
+        check_heads(out_channels, heads)
+        check_positive("semantic_channels", hidden)
         check_probability("dropout", dropout)
-        if out_channels % heads:
-            raise ValueError(
-                f"heads={heads} does not divide out_channels={out_channels}, the width of all "
-                f"heads together; {out_channels // heads * heads + heads} would do"
-            )
         node_types, edge_types = schema.read_metadata(metadata)
         self.in_channels = schema.read_channels(in_channels, node_types)
         self.out_channels, self.metadata, self.heads = out_channels, metadata, heads

@@ -1,6 +1,5 @@
 """One convolution step over all edge types; ``to_hetero`` and ``HeteroConv`` share it."""
 
-import copy
 from collections import Counter
 from collections.abc import Mapping
 from functools import partial
@@ -9,25 +8,21 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch_geometric.nn import GCNConv, GraphConv, MessagePassing, SAGEConv
-from torch_geometric.nn.conv.gcn_conv import gcn_norm
+from torch_geometric.nn import GraphConv, MessagePassing, SAGEConv
 from torch_geometric.typing import EdgeType
 
-from pyg_hetero_ext.engine.batches import Batches, Relation
-from pyg_hetero_ext.engine.edges import Edges
+from pyg_hetero_ext.engine.batches import Batches, Relation, has_finish
 from pyg_hetero_ext.engine.tape import Tape
 from pyg_hetero_ext.engine.terms import LinearTerm
-from pyg_hetero_ext.graph.features import densify
-from pyg_hetero_ext.graph.formats import read_adjacency
-from pyg_hetero_ext.graph.plan import Plan, edge_values, unplanned
-from pyg_hetero_ext.kernels.dense import sum_dtype
-from pyg_hetero_ext.nn.base import FusedConv
-from pyg_hetero_ext.nn.blocks import hop_of, kept_rows, whole_edges, whole_symmetric
+from pyg_hetero_ext.graph.plan import Plan, unplanned
+from pyg_hetero_ext.nn.base import FusedConv, variant  # noqa: F401
+from pyg_hetero_ext.nn.blocks import hop_of, kept_rows
+from pyg_hetero_ext.nn.gcn_conv import BY_DEGREES, on_any_graph, on_block
 from pyg_hetero_ext.nn.hooks import has_hooks, watches_messages, watches_sums
+from pyg_hetero_ext.nn.inherited import InheritedConv
 from pyg_hetero_ext.nn.message_passing import fusing
 from pyg_hetero_ext.nn.messages.propagate import last_report
 from pyg_hetero_ext.nn.rules import REPLAYABLE, RULES
-from pyg_hetero_ext.nn.semantic_attention import order_free
 
 BATCHED = "batched"
 
@@ -46,7 +41,7 @@ def convolve(tape: Tape, calls: list[RelationCall], summed: bool) -> dict[Any, A
     Each edge type has its own, unless they may be ``summed`` on the way. The tape's report says
     how each edge type was run.
     """
-    relations, found, how = [], {}, {}
+    relations, found, how, others = [], {}, {}, []
     for call in calls:
         plans = [value for value in call.of_edges if hop_of(value) is not None]
         cut = _on_block(call, plans[0]) if plans else call
@@ -59,8 +54,10 @@ def convolve(tape: Tape, calls: list[RelationCall], summed: bool) -> dict[Any, A
             report = None if torch.compiler.is_compiling() else last_report(call.conv)
             how[kind] = term if report is None else f"{term} (messages {report})"
         else:
-            relations.append(Relation(kind, kind[2] if summed else kind, term))
-    for (_, kinds), out in Batches(tape, relations).run().items():
+            group = kind[2] if summed and not has_finish(term) else kind
+            relations.append(Relation(kind, group, term))
+            others += list(call.conv.parameters()) if has_finish(term) else []
+    for (_, kinds), out in Batches(tape, relations, (), others).run().items():
         found[kinds[0]] = (kinds, out)
     tape.report = how
     return {(kind[2], found[kind][0]): found[kind][1] for kind in how if kind in found}
@@ -95,7 +92,7 @@ def _masked(rule: Any, conv: Any, *args: Any, **kwargs: Any) -> LinearTerm | str
     """An explainer's mask as edge weights, for layers whose messages are the edges given."""
     edges = args[1] if len(args) > 1 else kwargs.get("edge_index")
     is_plain = type(edges) is Tensor and edges.layout == torch.strided
-    if edges is None or not is_plain or type(conv) not in (SAGEConv, GraphConv):
+    if edges is None or not is_plain or not isinstance(conv, (SAGEConv, GraphConv)):
         return "it has an explainer's mask"
     term = rule(conv, *args, **kwargs)
     if isinstance(term, str):
@@ -107,14 +104,15 @@ def _masked(rule: Any, conv: Any, *args: Any, **kwargs: Any) -> LinearTerm | str
 def _run_alone(call: RelationCall, cut: RelationCall) -> Any:
     """``cut`` is the call within its layer plan's block, or just the call."""
     conv = cut.conv
-    if isinstance(conv, FusedConv) and type(conv).forward.__module__.startswith("pyg_hetero_ext."):
+    is_own = isinstance(conv, FusedConv) and not isinstance(conv, InheritedConv)
+    if is_own and type(conv).forward.__module__.startswith("pyg_hetero_ext."):
         return conv(*call.args, **call.kwargs)
     if cut is not call and getattr(conv, "norm", None) == "sym":
         raise _needs_degrees(conv)
     args, kwargs = map(unplanned, cut.args), {name: unplanned(v) for name, v in cut.kwargs.items()}
     run = conv
-    if isinstance(conv, GCNConv) and (cut is not call or call.edge_type[0] != call.edge_type[2]):
-        run = partial(_bipartite_gcn, conv)
+    if isinstance(conv, BY_DEGREES) and (cut is not call or call.edge_type[0] != call.edge_type[2]):
+        run = partial(on_any_graph, Module.__call__, conv)
     if torch.compiler.is_compiling() or not isinstance(conv, MessagePassing):
         return run(*args, **kwargs)
     with fusing(conv):
@@ -131,8 +129,9 @@ def _needs_degrees(conv: Module) -> ValueError:
 def _on_block(call: RelationCall, plan: Plan) -> RelationCall:
     """Cuts the arguments that have a row for each edge of the batch."""
     kind, conv = call.edge_type, call.conv
-    if isinstance(conv, GCNConv) and conv.normalize:
-        return _gcn_on_block(kind, conv, *call.args, **call.kwargs)
+    if isinstance(conv, BY_DEGREES) and conv.normalize:
+        twin, arguments = on_block(conv, kind[0] == kind[2], *call.args, **call.kwargs)
+        return RelationCall(kind, twin, arguments, {}, [])
 
     def cut(value: Any) -> Any:
         is_whole = isinstance(value, Tensor) and any([value is own for own in call.of_edges])
@@ -140,52 +139,3 @@ def _on_block(call: RelationCall, plan: Plan) -> RelationCall:
 
     kwargs = {name: cut(value) for name, value in call.kwargs.items()}
     return RelationCall(kind, conv, tuple([cut(value) for value in call.args]), kwargs, [])
-
-
-def _gcn_on_block(
-    kind: EdgeType, conv: Any, x: Any, edge_index: Any, edge_weight: Tensor | None = None
-) -> RelationCall:
-    """The coefficients come from the whole batch, and the layer only applies them."""
-    plan, dtype = edge_index, x[0].dtype
-    if kind[0] != kind[2]:
-        weight = whole_symmetric(plan, edge_weight, dtype)
-        weight = (
-            weight if edge_weight is None else weight * kept_rows("edge_weight", edge_weight, plan)
-        )
-    else:
-        rows, given = x[1].size(0), None if edge_weight is None else order_free(edge_weight)
-        options = (max(plan.hop.bound, rows), conv.improved, conv.add_self_loops, conv.flow)
-        pairs, weight = gcn_norm(whole_edges(plan), given, *options, sum_dtype(dtype))
-        kept = pairs[1] < rows
-        edge_index, weight = pairs[:, kept], weight[kept]
-    return RelationCall(
-        kind, variant(conv, normalize=False), (x, edge_index, weight.to(dtype)), {}, []
-    )
-
-
-def variant(conv: Module, **attributes: Any) -> Module:
-    """``conv`` with other settings; parameters, hooks and masks stay shared."""
-    twin = copy.copy(conv)
-    twin.__dict__.update(attributes)
-    if "propagate" in conv.__dict__:  # PyG binds one to the instance while it explains.
-        twin.propagate = conv.__dict__["propagate"].__func__.__get__(twin)
-    return twin
-
-
-def _bipartite_gcn(conv: Any, x: Any, edge_index: Any, edge_weight: Tensor | None = None) -> Tensor:
-    """GCN knows one set of nodes, so the destinations are appended to the sources."""
-    if isinstance(x, Tensor):
-        return conv(x, edge_index, edge_weight)
-    x_src = densify(x[0])
-    size = (x_src.size(-2), x[1].size(-2))
-    adjacency = read_adjacency("edge_index", edge_index, x_src.device)
-    weight = edge_values(edge_index, adjacency, edge_weight)
-    if conv.normalize:
-        edges = Edges()
-        edges.add("edge_index", adjacency, *size)
-        coefficients = edges.coefficients("sym", x_src.dtype, weight).to(x_src.dtype)
-        weight = coefficients if weight is None else weight * coefficients
-    src, dst = adjacency.pairs()
-    nodes = torch.nn.functional.pad(x_src, (0, 0, 0, size[1]))
-    out = variant(conv, normalize=False)(nodes, torch.stack([src, dst + size[0]]), weight)
-    return out[..., size[0] :, :]

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch_geometric.nn import aggr
 
 from pyg_hetero_ext.engine.schedule import Schedule
-from pyg_hetero_ext.engine.terms import AttentionTerm, LinearTerm
+from pyg_hetero_ext.engine.terms import Term
 from pyg_hetero_ext.nn.linear import is_plain_linear
 
-Rule = Callable[..., LinearTerm | AttentionTerm | str]
+Rule = Callable[..., Term | str]
 RULES: dict[type, Rule] = {}
 # Rules that read nothing but the layer and its arguments, so that a schedule may skip them.
 REPLAYABLE: set[Rule] = set()

@@ -53,14 +53,11 @@ class Stages(NamedTuple):
     from_nodes: Layout  # The projections, then the roots and biases.
 
 
-class Attention(Operator, name="attention"):
-    """Per head, ``out[i] = sum over edges j -> i of alpha * h[j]``; see ``AttentionTerm``.
-
-    The scalars are the negative slope and the dropout, whose keys are ``call.extra``.
+class MultiHead(Operator, name=None):
+    """The end of every attention operator: from the heads of each slot to the outputs.
 
     Args:
-        relations: for each, its output and the fields of its two ``End`` records.
-        edge_logits: each relation's operand [edges, heads], or -1; or empty.
+        targets: each relation's output.
         jobs: the fields of the jobs for roots and biases.
     """
 
@@ -73,68 +70,33 @@ class Attention(Operator, name="attention"):
         heads: int,
         channels: int,
         concat: bool,
-        relations: Sequence[tuple[int, tuple[int, ...], tuple[int, ...]]],
-        edge_logits: Sequence[int],
+        targets: list[int],
         jobs: Sequence[tuple[Any, ...]],
     ) -> None:
         super().__init__(wires, 0, features)
-        self.outputs, self.num_operands, self.places = (
-            outputs,
-            num_operands,
-            [o[0] for o in outputs],
-        )
+        self.outputs, self.places = outputs, [place for place, _ in outputs]
+        self.num_operands, self.targets = num_operands, targets
         self.heads, self.channels, self.concat = heads, channels, concat
-        self.targets = [relation[0] for relation in relations]
-        self.ends = [(End(*src), End(*dst)) for _, src, dst in relations]
-        self.edge_logits = PerEdge("edge_logit", edge_logits, 0) if edge_logits else None
         self.jobs = [Job(*job) for job in jobs]
-        self.uses = uses_of(self.jobs, len(outputs))
-        for at, (target, ends) in enumerate(zip(self.targets, self.ends)):
-            places = [place for end in ends for place in (end.x, end.weight, end.vector)]
-            self.uses[target] += [p for p in (*places, *edge_logits[at : at + 1]) if p >= 0]
-        self.whole = self.stages((True,) * len(outputs))
+        self.uses: list[list[int]] = uses_of(self.jobs, len(outputs))
 
-    @memoised
-    def stages(self, live: tuple[bool, ...]) -> Stages:
-        heads, channels, made = self.heads, self.channels, self.num_operands
-        width = heads * channels
-        merged = width if self.concat else channels
-        relations = tuple([at for at, target in enumerate(self.targets) if live[target]])
-        fold: list[Job] = []
-        project, from_slots = [], []
-        for rank, at in enumerate(relations):
-            src = self.ends[at][SRC]
-            weights, shape = (src.weight,) * (src.weight >= 0), (1, src.width, width)
-            project.append(Job(SRC_NODES, src.x, SRC_SLOTS, 0, weights, shape, True, rank))
-            for side, end in enumerate(self.ends[at]):
-                vector, shape = end.vector, (heads, channels, 1)
-                if end.weight >= 0:  # As a row, the vector meets one block of the weight a head.
-                    blocks = (heads, channels, end.width)
-                    fold.append(Job(ROWS, vector, ROWS, len(fold), (end.weight,), blocks))
-                    vector, shape = made + len(fold) - 1, (1, end.width, heads)
-                ends = (SRC_NODES + side, end.x, SRC_SLOTS + side, 1 + side)
-                project.append(Job(*ends, (vector,), shape, True, rank))
-            size = (1, merged, merged)
-            from_slots.append(
-                Job(DST_SLOTS, made, DST_NODES, self.targets[at], (), size, False, rank)
-            )
-        own = [job for job in self.jobs if live[job.target]]
-        projected, widths = [width, heads, heads], [output[1] for output in self.outputs]
-        return Stages(
-            relations,
-            Layout(fold, [heads * job.shape[2] for job in fold]),
-            Layout(project, projected),
+    def layouts(
+        self, relations: Sequence[int], live: Sequence[bool], project: list[Job], tables: list[int]
+    ) -> tuple[Layout, Layout, Layout]:
+        """``finish``, ``from_slots`` and ``from_nodes``, given the widths of the ``tables``."""
+        merged = self.channels * (self.heads if self.concat else 1)
+        slots, size = (DST_SLOTS, self.num_operands), (1, merged, merged)
+        from_slots = [
+            Job(*slots, DST_NODES, self.targets[at], (), size, False, rank)
+            for rank, at in enumerate(relations)
+        ]
+        own, widths = [job for job in self.jobs if live[job.target]], [w for _, w in self.outputs]
+        after = [job._replace(target=len(tables) + job.target) for job in own]
+        return (
             Layout(from_slots + own, widths),
             Layout(from_slots, widths),
-            Layout(
-                project + [job._replace(target=3 + job.target) for job in own], projected + widths
-            ),
+            Layout(project + after, tables + widths),
         )
-
-    def _logits(self, call: Call, operands: list[Any], src: Tensor, dst: Tensor) -> Logits:
-        edge = None if self.edge_logits is None else self.edge_logits.join(call, operands)
-        slope, dropout = call.scalars
-        return Logits(src, dst, edge, slope, call.extra, dropout, call.topology.num_edges)
 
     def merge(self, call: Call, operands: list[Any], out: Tensor) -> tuple[Tensor, Scales]:
         """The rows that go to the nodes, and their factors, from [slots, heads, channels]."""
@@ -155,6 +117,98 @@ class Attention(Operator, name="attention"):
             return grad.view(out.shape), {}
         return (grad / self.heads).unsqueeze(1).expand(out.shape).contiguous(), {}
 
+    def to_nodes(
+        self, call: Call, operands: list[Any], finish: Layout, out: Tensor
+    ) -> list[Tensor]:
+        merged, scales = self.merge(call, operands, out)
+        rows = list(map(call.sizes.__getitem__, self.places))
+        given = ([*operands, merged], rows, call.working, scales, None)
+        return call.kit.linear_forward(finish, call.topology, *given)
+
+    def from_nodes(
+        self,
+        call: Call,
+        operands: list[Any],
+        stages: Any,
+        topology: Topology,
+        out: Tensor,
+        grads: Grads,
+        needs: tuple[bool, ...],
+    ) -> tuple[Tensor, dict[int, Tensor]]:
+        """The gradient of ``out``, and those that ``merge`` gives to operands."""
+        # Nothing reads these rows, but they give their gradient its shape.
+        rows = out.flatten(1) if self.concat else out.new_empty(out.size(0), self.channels)
+        only_rows = (False,) * self.num_operands + (True,)
+        given = ([*operands, rows], grads, only_rows, out.dtype, UNSCALED, None)
+        grad = call.kit.linear_backward(stages.from_slots, topology, *given)[0][-1]
+        return self.merge_backward(call, operands, topology, stages.relations, out, grad, needs)
+
+
+class Attention(MultiHead, name="attention"):
+    """Per head, ``out[i] = sum over edges j -> i of alpha * h[j]``; see ``AttentionTerm``.
+
+    The scalars are the negative slope and the dropout, whose keys are ``call.extra``.
+
+    Args:
+        relations: for each, its output and the fields of its two ``End`` records.
+        edge_logits: each relation's operand [edges, heads], or -1; or empty.
+    """
+
+    def __init__(
+        self,
+        wires: Sequence[Wire],
+        features: Sequence[tuple[int, str]],
+        outputs: Sequence[tuple[int, int]],
+        num_operands: int,
+        heads: int,
+        channels: int,
+        concat: bool,
+        relations: Sequence[tuple[int, tuple[int, ...], tuple[int, ...]]],
+        edge_logits: Sequence[int],
+        jobs: Sequence[tuple[Any, ...]],
+    ) -> None:
+        targets = [relation[0] for relation in relations]
+        sizes = (num_operands, heads, channels, concat)
+        super().__init__(wires, features, outputs, *sizes, targets, jobs)
+        self.ends = [(End(*src), End(*dst)) for _, src, dst in relations]
+        self.edge_logits = PerEdge("edge_logit", edge_logits, 0) if edge_logits else None
+        for at, (target, ends) in enumerate(zip(self.targets, self.ends)):
+            places = [place for end in ends for place in (end.x, end.weight, end.vector)]
+            self.uses[target] += [p for p in (*places, *edge_logits[at : at + 1]) if p >= 0]
+        self.whole = self.stages((True,) * len(outputs))
+
+    @memoised
+    def stages(self, live: tuple[bool, ...]) -> Stages:
+        heads, channels, made = self.heads, self.channels, self.num_operands
+        width = heads * channels
+        relations = tuple([at for at, target in enumerate(self.targets) if live[target]])
+        fold: list[Job] = []
+        project = []
+        for rank, at in enumerate(relations):
+            src = self.ends[at][SRC]
+            weights, shape = (src.weight,) * (src.weight >= 0), (1, src.width, width)
+            project.append(Job(SRC_NODES, src.x, SRC_SLOTS, 0, weights, shape, True, rank))
+            for side, end in enumerate(self.ends[at]):
+                vector, shape = end.vector, (heads, channels, 1)
+                if end.weight >= 0:  # As a row, the vector meets one block of the weight a head.
+                    blocks = (heads, channels, end.width)
+                    fold.append(Job(ROWS, vector, ROWS, len(fold), (end.weight,), blocks))
+                    vector, shape = made + len(fold) - 1, (1, end.width, heads)
+                ends = (SRC_NODES + side, end.x, SRC_SLOTS + side, 1 + side)
+                project.append(Job(*ends, (vector,), shape, True, rank))
+        projected = [width, heads, heads]
+        return Stages(
+            relations,
+            Layout(fold, [heads * job.shape[2] for job in fold]),
+            Layout(project, projected),
+            *self.layouts(relations, live, project, projected),
+        )
+
+    def _logits(self, call: Call, operands: list[Any], src: Tensor, dst: Tensor) -> Logits:
+        edge = None if self.edge_logits is None else self.edge_logits.join(call, operands)
+        slope, dropout = call.scalars
+        return Logits(src, dst, edge, slope, call.extra, dropout, call.topology.num_edges)
+
     def forward(self, call: Call, operands: list[Any]) -> tuple[list[Tensor], Sequence[Tensor]]:
         stages, topology, run = self.whole, call.topology, call.kit.linear_forward
         wide, plain = sum_dtype(call.dtype), (UNSCALED, None)
@@ -166,11 +220,7 @@ class Attention(Operator, name="attention"):
         values, src, dst = tables if call.working is wide else [t.to(wide) for t in tables]
         values = values.view(src_slots, self.heads, self.channels)
         out, softmax = attend(call.kit, topology, values, self._logits(call, operands, src, dst))
-        merged, scales = self.merge(call, operands, out)
-        rows = list(map(call.sizes.__getitem__, self.places))
-        outputs = run(
-            stages.finish, topology, [*operands, merged], rows, call.working, scales, None
-        )
+        outputs = self.to_nodes(call, operands, stages.finish, out)
         return outputs, (values, src, dst, out, *softmax, *folded)
 
     def backward(
@@ -194,17 +244,18 @@ class Attention(Operator, name="attention"):
             topology = topology.select(stages.relations, False)
         values, src, dst, out, *softmax = tables
 
-        # Nothing reads these rows, but they give their gradient its shape.
-        rows = out.flatten(1) if self.concat else out.new_empty(out.size(0), self.channels)
-        only_rows = (False,) * count + (True,)
-        grad = run(stages.from_slots, topology, [*operands, rows], grads, only_rows, wide, *plain)
-        given = (call, operands, topology, stages.relations, out, grad[0][count], needs)
-        to_out, merged = self.merge_backward(*given)
+        to_out, merged = self.from_nodes(call, operands, stages, topology, out, grads, needs)
         logits = self._logits(call, operands, src, dst)
         to_values, to_src, to_dst, to_edge = attend_backward(
-            call.kit, topology, values, logits, out, Softmax(*softmax), to_out
+            call.kit,
+            topology,
+            values,
+            logits,
+            Softmax(*softmax),
+            to_out,
+            torch.linalg.vecdot(to_out, out),
         )
-        del grad, given, to_out
+        del to_out
 
         to_tables = [to_values.flatten(1), to_src, to_dst, *grads]
         wanted = needs + (True,) * len(folded)

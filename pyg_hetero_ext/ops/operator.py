@@ -44,8 +44,9 @@ class Operator:
     outputs: Sequence[tuple[int, int]]
     uses: Sequence[Sequence[int]]
 
-    def __init_subclass__(cls, name: str) -> None:
-        Operator.by_name[name] = cls
+    def __init_subclass__(cls, name: str | None) -> None:
+        if name is not None:
+            Operator.by_name[name] = cls
 
     def __init__(
         self, wires: Sequence[Wire], num_types: int = 0, features: Sequence[tuple[int, str]] = ()

@@ -9,14 +9,9 @@ import torch
 from torch import Tensor
 
 from pyg_hetero_ext.graph.topology import Topology
-from pyg_hetero_ext.kernels.csr import Csr, Pieces
+from pyg_hetero_ext.kernels.csr import Pieces
 from pyg_hetero_ext.kernels.jobs import DST, SRC
 from pyg_hetero_ext.kernels.softmax import AttentionGrads, Logits, Softmax
-
-
-def _pieces(kit: ModuleType, matrix: Csr) -> Pieces | None:
-    limit = kit.POLICY.longest_softmax
-    return matrix.pieces(limit) if min(matrix.longest, matrix.num_entries) > limit else None
 
 
 def _merge(kit: ModuleType, pieces: Pieces, per_piece: Tensor) -> Tensor:
@@ -29,7 +24,7 @@ def attend(
 ) -> tuple[Tensor, Softmax]:
     """[destination slots, heads, channels], from such ``values`` of the source slots."""
     by_dst = topology.matrix(DST)
-    pieces = _pieces(kit, by_dst)
+    pieces = by_dst.cut(kit.POLICY.longest_softmax)
     if pieces is None:
         return kit.attention_forward(by_dst, values, logits)
     owner = pieces.owner
@@ -48,12 +43,13 @@ def attend_backward(
     topology: Topology,
     values: Tensor,
     logits: Logits,
-    out: Tensor,
     softmax: Softmax,
     grad: Tensor,
+    mean_dot: Tensor,
 ) -> AttentionGrads:
-    by_src, mean_dot = topology.matrix(SRC), torch.linalg.vecdot(grad, out)
-    pieces = _pieces(kit, by_src)
+    """``mean_dot`` is ``grad . out``, summed over the slots that share a softmax."""
+    by_src = topology.matrix(SRC)
+    pieces = by_src.cut(kit.POLICY.longest_softmax)
     if pieces is not None:
         by_src, values = pieces.matrix, values.index_select(0, pieces.owner)
         logits = logits._replace(src=logits.src.index_select(0, pieces.owner))

@@ -18,7 +18,7 @@ from triton.compiler import ASTSource
 from pyg_hetero_ext.graph.topology import Topology
 from pyg_hetero_ext.kernels import jobs, torch_kernels, triton_kernels
 from pyg_hetero_ext.kernels.jobs import Job, Layout, Scales
-from pyg_hetero_ext.kernels.softmax import Logits
+from pyg_hetero_ext.kernels.softmax import Additive, Logits
 from pyg_hetero_ext.kernels.triton_kernels.launch import Kernel
 from tests.helpers import typed_edges
 
@@ -87,6 +87,11 @@ def record_launches():
             triton_kernels.attention_backward(
                 by_src, by_dst, values, logits, softmax, out, parts[1]
             )
+            own, far = out.flatten(1), values.flatten(1)
+            terms = Additive(own, far, far, topology.slot_relations(jobs.DST), heads, 0.2)
+            triton_kernels.head_sums(by_dst, far, triton_kernels.head_dots(by_dst, own, far, heads))
+            scores = triton_kernels.additive_scores(by_dst, terms)
+            triton_kernels.additive_gradients(by_dst, terms, scores, None, True)
     for dtype in (torch.float64, torch.float16):
         relational(dtype, 256)
     relational(torch.bfloat16, 256, stored=torch.float32)

@@ -27,7 +27,7 @@ def test_compiles_ahead_of_time(architecture):
         command, env={**os.environ, "TRITON_INTERPRET": "0"}, text=True
     )
     reports = [json.loads(line) for line in output.splitlines()]
-    assert len({report["kernel"] for report in reports}) == 15
+    assert len({report["kernel"] for report in reports}) == 17
     for report in reports:
         if report["kernel"] == "sum_rows" and int(report["constants"]["WIDTH"]) in (64, 256):
             assert report["wide_loads"], report

@@ -55,6 +55,17 @@ CASES = {
     ),
     "hetero_rgcn": (lambda: nn.HeteroRGCNConv(6, 4, METADATA, norm="node"), hetero),
     "gat": (lambda: nn.GATConv(6, 5, 3), lambda n: typed(n)[:2]),
+    "gatv2": (lambda: nn.GATv2Conv(6, 5, 3), lambda n: typed(n)[:2]),
+    "transformer": (
+        lambda: nn.TransformerConv(6, 5, 3, beta=True, edge_dim=2),
+        lambda n: (*typed(n)[:2], torch.randn(5 * n, 2)),
+    ),
+    "hetero_linear": (
+        lambda: nn.HeteroLinear(6, 4, 3),
+        lambda n: (torch.randn(40 * n, 6), torch.randint(3, (40 * n,))),
+    ),
+    "gcn": (lambda: nn.GCNConv(6, 5), lambda n: typed(n)[:2]),
+    "hgt": (lambda: nn.HGTConv(6, 15, METADATA, 3), hetero),
     "han": (lambda: nn.HANConv(6, 15, METADATA, 3), hetero),
     "hetero_conv": (
         lambda: nn.HeteroConv({kind: pyg.SAGEConv(6, 4) for kind in METADATA[1]}),

@@ -166,17 +166,62 @@ def own_han_message(library):
 
 
 def without_a_rule(_=None):
-    return pyg.SAGEConv((-1, -1), 4, normalize=True)
+    return pyg.ResGatedGraphConv((-1, -1), 4)
+
+
+def alone(name, *sizes, **options):
+    return lambda library: Chain(*(getattr(library, name)(n, *sizes, **options) for n in (6, 4)))
+
+
+def of_library(name, *sizes, **options):
+    return lambda library=pyg: getattr(library, name)((-1, -1), *sizes, **options)
+
+
+def gin(_=None):
+    return pyg.GINConv(torch.nn.Sequential(pyg.Linear(6, 6), torch.nn.Tanh()), 0.3, train_eps=True)
+
+
+def hgt(library):
+    return Chain(*(library.HGTConv(n, 4, MIXED, 2) for n in (-1, 4)))
+
+
+def own_hgt_message(library):
+    class Tempered(library.HGTConv):
+        def message(self, k_j, q_i, v_j, edge_attr, index, ptr, size_i):
+            alpha = softmax(((q_i * k_j).sum(-1) * edge_attr).tanh(), index, ptr, size_i)
+            return (v_j * alpha.unsqueeze(-1)).view(-1, self.out_channels)
+
+    return Chain(Tempered(-1, 4, MIXED, 2), Tempered(4, 4, MIXED, 2))
+
+
+def with_edge_features(empty):
+    x, edges = typed_graph(empty)
+    return x, edges, {kind: torch.randn(e.size(1), 3).double() for kind, e in edges.items()}
+
+
+def unweighted(empty):
+    return plain_graph(empty)[:2]
+
+
+def weighted(empty):
+    x, edge_index = unweighted(empty)
+    return x, edge_index, torch.rand(edge_index.size(1)).double() + 0.5
+
+
+gatv2 = partial(of_library, "GATv2Conv", 2, 2, add_self_loops=False)
+transformer = partial(of_library, "TransformerConv", 2, 2)
 
 
 class Case(NamedTuple):
     build: Callable  # takes the library: PyG's ``nn`` or ours
     graph: Callable
     typed: bool = True
+    keeps_types_apart: bool = True  # In PyG, whether a NaN reaches only what depends on it.
 
 
 mixed_widths = partial(typed_graph, widths=WIDTHS)
 typed_words = partial(typed_graph, words=True)
+with_edges = partial(plain_graph, edge_dim=3)
 featureless = partial(relational_graph, features=lambda: None)
 relational_words = partial(relational_graph, features=bag_of_words)
 
@@ -188,7 +233,25 @@ CASES = {
     "rgcn_words": Case(lambda library: library.RGCNConv(256, 4, 4), relational_words, False),
     "fast_rgcn": Case(rgcn("FastRGCNConv", num_bases=2), relational_graph, False),
     "gat": Case(gats(residual=True), plain_graph, False),
-    "gat_edges": Case(gats(concat=False, edge_dim=3), partial(plain_graph, edge_dim=3), False),
+    "gat_edges": Case(gats(concat=False, edge_dim=3), with_edges, False),
+    "sage": Case(alone("SAGEConv", 4, normalize=True), unweighted, False),
+    "gcn": Case(alone("GCNConv", 4), unweighted, False),
+    "gcn_weights": Case(alone("GCNConv", 4, improved=True), weighted, False),
+    "graph_conv": Case(alone("GraphConv", 4, aggr="mean"), weighted, False),
+    "gatv2": Case(alone("GATv2Conv", 2, 2, share_weights=True, residual=True), unweighted, False),
+    "gatv2_edges": Case(alone("GATv2Conv", 4, 2, False, edge_dim=3), with_edges, False),
+    "transformer": Case(alone("TransformerConv", 2, 2, beta=True), unweighted, False),
+    "transformer_edges": Case(alone("TransformerConv", 4, 2, False, edge_dim=3), with_edges, False),
+    "hgt": Case(hgt, mixed_widths, keeps_types_apart=False),
+    "hgt_words": Case(hgt, typed_words, keeps_types_apart=False),
+    "own_hgt_message": Case(own_hgt_message, mixed_widths, keeps_types_apart=False),
+    "hetero_pairs": Case(hetero_conv([gatv2(), transformer()], "sum", 2), mixed_widths),
+    "hetero_gatv2_edges": Case(hetero_conv([gatv2(edge_dim=3)], "sum"), with_edge_features),
+    "hetero_transformer_edges": Case(
+        hetero_conv([transformer(edge_dim=3)], "sum"), with_edge_features
+    ),
+    "hetero_gin": Case(hetero_conv([gin], "sum", 2), typed_graph),
+    "converted_gatv2": Case(converted(gatv2(), LayerNorm), mixed_widths),
     "han": Case(han(2), mixed_widths),
     "han_words": Case(han(1), typed_words),
     "hetero_sage_sum": Case(hetero_conv([sage], "sum", 2), typed_graph),
@@ -199,9 +262,9 @@ CASES = {
     "hetero_mixed_sum": Case(hetero_conv([sage, gat, graph_conv, sage_max], "sum"), mixed_widths),
     "hetero_mixed_stacked": Case(hetero_conv([gat, sage, graph_conv], None), typed_graph),
     "hetero_words": Case(hetero_conv([sage, gat], "sum"), typed_words),
-    "own_edge_gate": Case(gated(1), partial(plain_graph, edge_dim=3), False),
-    "own_channel_gate": Case(gated(6), partial(plain_graph, edge_dim=3), False),
-    "own_edgewise": Case(gated(6, ("edge_attr",)), partial(plain_graph, edge_dim=3), False),
+    "own_edge_gate": Case(gated(1), with_edges, False),
+    "own_channel_gate": Case(gated(6), with_edges, False),
+    "own_edgewise": Case(gated(6, ("edge_attr",)), with_edges, False),
     "own_score": Case(own_score, plain_graph, False),
     "own_han_message": Case(own_han_message, mixed_widths),
     "hetero_without_a_rule": Case(hetero_conv([without_a_rule], "sum", 2), typed_graph),

@@ -141,7 +141,7 @@ LOOPS = [
         pytest.param(case, loop, optimizer, id=f"{case}-{loop.__name__}")
         for case in CASES
         for loop, optimizer in LOOPS
-        if CASES[case].typed or loop is not unseen_nan
+        if (CASES[case].typed and CASES[case].keeps_types_apart) or loop is not unseen_nan
     ],
 )
 def test_training_reaches_pygs_weights(case, loop, optimizer):

@@ -204,6 +204,24 @@ def add_rows(total: Tensor, ids: Tensor, rows: Tensor) -> Tensor:
     return total
 
 
+@Kernel
+def _add_picked(
+    task: int, _: int, total: Floats, rows: Floats, ids: Ints, tasks: int, count: int, width: int
+) -> None:
+    start, stop = count * task // tasks, count * (task + 1) // tasks
+    out = (total + start * width, at_address(0, ids), at_address(0, rows), boolean(True))
+    copy_rows(out, rows, width, ids, start, stop)
+
+
+def add_picked(total: Tensor, rows: Tensor, ids: Tensor) -> Tensor:
+    """``total.add_(rows[ids])``, without the gathered rows."""
+    count, width = ids.numel(), rows.size(1)
+    check_shape(total, count, width)
+    tasks = count_tasks(count * (2 + width // 16))
+    _add_picked(tasks, total.dtype, (total, rows, ids), tasks, count, width)
+    return total
+
+
 @helper
 def fetch_row(row: Floats, width: int) -> None:
     for first in range(0, min(width, 256), 16):

@@ -4,9 +4,10 @@ import sys
 from functools import partial
 
 from pyg_hetero_ext.kernels import heads
-from pyg_hetero_ext.kernels.dense import add_rows, matmul
+from pyg_hetero_ext.kernels.dense import add_picked, add_rows, matmul
 from pyg_hetero_ext.kernels.lookup import sparse_basis_products
 from pyg_hetero_ext.kernels.torch_kernels import linear
+from pyg_hetero_ext.kernels.torch_kernels.additive import additive_gradients, additive_scores
 from pyg_hetero_ext.kernels.torch_kernels.attention import attention_backward, attention_forward
 from pyg_hetero_ext.kernels.torch_kernels.indexing import sort_edges
 from pyg_hetero_ext.kernels.torch_kernels.sparse import sddmm, spmm

@@ -6,7 +6,7 @@ from torch import Tensor
 from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.policy import TORCH as POLICY
 
-_GATHERED_ELEMENTS = 2**22
+GATHERED_ELEMENTS = 2**22
 
 
 def bag(x: Tensor, ptr: Tensor, col: Tensor, value: Tensor | None) -> Tensor:
@@ -18,9 +18,9 @@ def bag(x: Tensor, ptr: Tensor, col: Tensor, value: Tensor | None) -> Tensor:
 
 def spmm(matrix: Csr, x: Tensor, weight: Tensor | None = None) -> Tensor:
     """``matrix @ x`` for ``x`` of shape [cols, width]."""
-    if matrix.num_entries <= POLICY.longest_sum or matrix.longest <= POLICY.longest_sum:
+    pieces = matrix.cut(POLICY.longest_sum)
+    if pieces is None:
         return _product(matrix, x, weight)
-    pieces = matrix.pieces(POLICY.longest_sum)
     return spmm(pieces.merge, _product(pieces.matrix, x, weight))
 
 
@@ -35,6 +35,6 @@ def _product(matrix: Csr, x: Tensor, weight: Tensor | None) -> Tensor:
 
 def sddmm(matrix: Csr, a: Tensor, b: Tensor) -> Tensor:
     """``a[row] . b[col]`` for each entry; the entries' values play no part."""
-    step = max(_GATHERED_ELEMENTS // max(a.size(1), 1), 1)
+    step = max(GATHERED_ELEMENTS // max(a.size(1), 1), 1)
     tiles = zip(matrix.rows().split(step), matrix.col.split(step), strict=True)
     return torch.cat([(a.index_select(0, i) * b.index_select(0, j)).sum(1) for i, j in tiles])

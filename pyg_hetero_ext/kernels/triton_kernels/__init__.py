@@ -4,12 +4,17 @@ from functools import partial
 
 from torch import mm as matmul
 
-from pyg_hetero_ext.kernels import heads
-from pyg_hetero_ext.kernels.dense import add_rows
+from pyg_hetero_ext.kernels.dense import add_picked, add_rows
 from pyg_hetero_ext.kernels.lookup import sparse_basis_products
 from pyg_hetero_ext.kernels.triton_kernels.attention import attention_backward, attention_forward
 from pyg_hetero_ext.kernels.triton_kernels.indexing import sort_edges
 from pyg_hetero_ext.kernels.triton_kernels.linear import linear_backward, linear_forward
+from pyg_hetero_ext.kernels.triton_kernels.pairs import (
+    additive_gradients,
+    additive_scores,
+    head_dots,
+    head_sums,
+)
 from pyg_hetero_ext.kernels.triton_kernels.sparse import sddmm, spmm
 from pyg_hetero_ext.policy import TRITON as POLICY
 
@@ -17,4 +22,3 @@ NAME = "triton"
 SUPPORTS_HALF = True
 
 basis_products = partial(sparse_basis_products, spmm, sddmm)
-head_sums, head_dots = partial(heads.head_sums, spmm), partial(heads.head_dots, sddmm)

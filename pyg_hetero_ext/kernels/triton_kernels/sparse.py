@@ -208,12 +208,12 @@ def _sddmm(
     tl.store(out + entry, tl.sum(total, 1), live)
 
 
-_entry_rows = memoised(Csr.rows)
+entry_rows = memoised(Csr.rows)
 
 
 def sddmm(matrix: Csr, a: Tensor, b: Tensor) -> Tensor:
     """``a[row] . b[col]`` for each entry; the entries' values play no part."""
-    return entry_dots(_entry_rows(matrix), matrix.col, a, b)
+    return entry_dots(entry_rows(matrix), matrix.col, a, b)
 
 
 def entry_dots(row: Tensor, col: Tensor, a: Tensor, b: Tensor) -> Tensor:
