@@ -344,7 +344,7 @@ def test_an_error_in_message_is_the_users():
 
 
 @pytest.mark.parametrize(
-    "make", [lambda: pyg.GINConv(pyg.Linear(6, 6)), lambda: pyg.SAGEConv(6, 6, normalize=True)]
+    "make", [lambda: pyg.SimpleConv(), lambda: pyg.MFConv(6, 6, 2)]
 )
 def test_layers_on_pygs_base_class_gain_unchanged(make):
     ours, theirs = (library.to_hetero(Stack(make()), METADATA) for library in (nn, pyg))
