@@ -8,23 +8,26 @@ from typing import Any
 
 import torch
 from torch.nn import Module
-from torch_geometric.nn import Sequential
 from torch_geometric.typing import Metadata
 
 from pyg_hetero_ext.nn import schema
 from pyg_hetero_ext.nn.blocks import hop_of
-from pyg_hetero_ext.nn.convert.emitter import emit
+from pyg_hetero_ext.nn.convert.emitter import Emitter, emit
+from pyg_hetero_ext.nn.convert.failures import refuse_data_objects
 from pyg_hetero_ext.nn.convert.levels import read_steps
 from pyg_hetero_ext.nn.convert.program import EDGE, GRAPH, NODE, WHOLE_GRAPH, Step
 from pyg_hetero_ext.nn.convert.pruning import assign_types, reads_a_convolution, unreached
+from pyg_hetero_ext.nn.convert.signature import by_position, read_signature
 from pyg_hetero_ext.nn.convert.tracer import INPUT, hide_aggregations, trace
 
 # How an argument enters a trace, unless it is None, a bool or a string, which are part of it.
 BY_TYPE, BY_LAYER, FOR_ALL, OMITTED = ("by type",), ("by layer",), ("for all",), ("omitted",)
-_VARIADIC = (inspect.Parameter.VAR_POSITIONAL, inspect.Parameter.VAR_KEYWORD)
 
 
 class Conversion:
+    emitter = Emitter
+    positional: Mapping[str, Any] = {}
+
     def __init__(
         self,
         module: Module,
@@ -36,10 +39,9 @@ class Conversion:
         self.node_types, self.edge_types = schema.read_metadata(metadata)
         self.targets = None if targets is None else schema.read_targets(targets, self.node_types)
         self.aggr, self.input_map = aggr, dict(input_map)
-        parameters = inspect.signature(module.forward).parameters.values()
-        named = [parameter for parameter in parameters if parameter.kind not in _VARIADIC]
-        if not named and isinstance(module, Sequential):  # Its forward may be the generic one.
-            named = list(module.signature.param_dict.values())
+        self.template = copy.deepcopy(module)
+        hide_aggregations(self.template)
+        named, self.positional = read_signature(self.template)
         self.names = [parameter.name for parameter in named]
         self.required = [p.name for p in named if p.default is inspect.Parameter.empty]
         self.optional = [p.name for p in named if p.default is None]
@@ -50,8 +52,6 @@ class Conversion:
                     f"input_map must map some of {self.names} to 'node', 'edge' or 'graph', "
                     f"got {name!r}: {level!r}"
                 )
-        self.template = copy.deepcopy(module)
-        hide_aggregations(self.template)
         self.stand_ins: list[str] = []
         self.containers = [""]
         self.served: dict[str, list[Any]] = {}
@@ -124,7 +124,10 @@ class Conversion:
             **self.input_map,
             **{name: GRAPH for name, form in forms.items() if form == FOR_ALL},
         }
-        return read_steps(*trace(self.template, arguments, modes), levels)
+        positional = by_position(arguments, self.positional)
+        program = read_steps(*trace(self.template, arguments, modes, positional), levels)
+        refuse_data_objects(type(self.template).__name__, program)
+        return program
 
     def bind(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
         inputs = {name: args[at] for at, name in enumerate(self.names[: len(args)])}
@@ -170,16 +173,20 @@ class Conversion:
         if key not in self.programs:
             program = self._trace(key[0], dict(zip(self.containers, key[1], strict=True)))
             assign_types(program, self.node_types, self.edge_types, self.stand_ins, self.targets)
-            for step in program:
-                served = set(self.served.get(step.target, ())) if step.calls_module else None
-                if served is not None and not served.issuperset(step.types):
-                    raise ValueError(
-                        f"These arguments reach {step.target!r} in a way that conversion did not "
-                        "see, so it has no copies for them: make that way the default of forward"
-                    )
+            self.check_modules(program)
             plans = self.names[key[0].index(BY_LAYER)] if BY_LAYER in key[0] else None
-            self.functions[key] = emit(program, self.template, plans)
+            self.functions[key] = emit(program, self.template, plans, self.emitter)
             self.programs[key] = program
+
+    def check_modules(self, program: list[Step]) -> None:
+        """That the converted model has every module that the program calls."""
+        for step in program:
+            served = set(self.served.get(step.target, ())) if step.calls_module else None
+            if served is not None and not served.issuperset(step.types):
+                raise ValueError(
+                    f"These arguments reach {step.target!r} in a way that conversion did not "
+                    "see, so it has no copies for them: make that way the default of forward"
+                )
 
     def _check(self, program: list[Step], inputs: dict[str, Any]) -> None:
         adjacencies = [step.adjacency for step in program if step.adjacency is not None]

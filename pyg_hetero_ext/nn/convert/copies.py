@@ -3,7 +3,7 @@
 import copy
 import inspect
 import warnings
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,7 @@ from pyg_hetero_ext.nn.keys import TypeDict, joined, type_keys
 from pyg_hetero_ext.nn.lazy import is_lazy
 
 
-def _spell(kind: Any) -> str:
+def spell(kind: Any) -> str:
     name = kind[0] if kind[1:2] == (NO_RELATION,) else joined(kind)
     return name.translate(str.maketrans(" -:", "___"))
 
@@ -41,6 +41,18 @@ def reset_trainable(module: Module) -> None:
     with torch.no_grad():
         for tensor, value in zip(frozen, values, strict=True):
             tensor.copy_(value)
+
+
+def make_different(path: str, module: Module, copies: Iterable[Module]) -> None:
+    """Gives each copy of ``module`` initial values of its own."""
+    if hasattr(module, "reset_parameters"):
+        for duplicate in copies:
+            reset_trainable(duplicate)
+    elif any(parameter.requires_grad for parameter in module.parameters()):
+        warnings.warn(
+            f"The copies of {path!r} start out equal, as it has no reset_parameters method",
+            stacklevel=2,
+        )
 
 
 def is_within(path: str, names: Collection[str]) -> bool:
@@ -130,6 +142,9 @@ class Copier:
                 ModuleList if is_list else ModuleDict if isinstance(module, ModuleDict) else Module
             )
             return self.fill(kind(), module, path)
+        return self.copy_leaf(module, path)
+
+    def copy_leaf(self, module: Module, path: str) -> Module:
         types = self.types.get(path, [])
         if types in ([], [WHOLE_GRAPH]) or is_within(path, self.shared):
             return copy.deepcopy(module) if self._is_used(path) else Module()
@@ -137,14 +152,8 @@ class Copier:
         kept = types if self.kept is None else self.kept.get(path, [])
         self.pruned += [f"{path}.{keys[kind]}" for kind in set(types).difference(kept)]
         copies = {kind: copy.deepcopy(module) for kind in kept}
-        if len(types) > 1 and hasattr(module, "reset_parameters"):
-            for duplicate in copies.values():
-                reset_trainable(duplicate)
-        elif len(types) > 1 and any(parameter.requires_grad for parameter in module.parameters()):
-            warnings.warn(
-                f"The copies of {path!r} start out equal, as it has no reset_parameters method",
-                stacklevel=2,
-            )
+        if len(types) > 1:
+            make_different(path, module, copies.values())
         if isinstance(module, MessagePassing) and getattr(module, "add_self_loops", False):
             for kind, duplicate in copies.items():
                 duplicate.add_self_loops = kind[0] == kind[2]  # type: ignore[assignment]
@@ -155,5 +164,5 @@ class Copier:
         used = tuple(not present.isdisjoint(family) for family in self.families)
         if used not in self._keys:
             kinds = [kind for family, use in zip(self.families, used) if use for kind in family]
-            self._keys[used] = type_keys(kinds, _spell)
+            self._keys[used] = type_keys(kinds, spell)
         return self._keys[used]

@@ -17,10 +17,12 @@ from pyg_hetero_ext.nn.convert.heights import find_heights
 from pyg_hetero_ext.nn.convert.program import EDGE, GRAPH, NODE, WHOLE_GRAPH, Step
 
 
-def emit(program: list[Step], template: Module, plans: str | None) -> Callable[[runtime.Run], Any]:
+def emit(
+    program: list[Step], template: Module, plans: str | None, kind: type["Emitter"]
+) -> Callable[[runtime.Run], Any]:
     """``plans`` names the argument that holds a list of ``layer_plans``, if one does."""
     heights = {} if plans is None else find_heights(program, plans)
-    emitter = _Emitter(template, plans, heights)
+    emitter = kind(template, plans, heights)
     # Layers may share one check of the edges, unless the model itself could edit them.
     edits_edges = any(step.in_place and step.level == EDGE for step in program)
     lines = [] if edits_edges else ["run.open_scope()"]
@@ -35,16 +37,16 @@ def emit(program: list[Step], template: Module, plans: str | None) -> Callable[[
     targets = emitter.constant(program[-1].types)
     result = emitter.spell(
         program[-1].args[0],
-        lambda step: f"result({emitter.constant(step)}, {emitter.value(step, 0)}, {targets})",
+        lambda step: f"run.result({emitter.constant(step)}, {emitter.value(step, 0)}, {targets})",
     )
     source = "\n    ".join(["def forward(run):", *lines, f"return {result}"])
     exec(compile(source, "<to_hetero>", "exec"), emitter.names)
     return emitter.names["forward"]
 
 
-class _Emitter:
+class Emitter:
     def __init__(self, template: Module, plans: str | None, heights: dict[Step, int]) -> None:
-        helpers = (runtime.at, runtime.copy_for, runtime.ends, runtime.result)
+        helpers = (runtime.at, runtime.copy_for, runtime.ends)
         self.template, self.plans, self.heights = template, plans, heights
         self.names: dict[str, Any] = {helper.__name__: helper for helper in helpers}
 
@@ -81,12 +83,14 @@ class _Emitter:
             return [f"{name} = {self.constant(step.target)}"]
         if step.op == "input":
             return [] if step.target == self.plans else [f"{name} = run.read({this}, {height})"]
+        if step.op == "attention":
+            return [f"{name} = run.attention_weights({this})"]
         if step.op == "conv":
             values = self.spell(tuple(step.inputs), partial(self._operand_of_conv, step))
             return [f"{name} = run.convolve({this}, {values}, {height})"]
         # Each operand is named once, since cutting it takes a call.
         reads = [f"u{source.number} = {self.value(source, height or 0)}" for source in step.inputs]
-        return [*reads, *self._each_type(step, name), *[f"u{s.number} = None" for s in step.inputs]]
+        return [*reads, *self.each_type(step, name), *[f"u{s.number} = None" for s in step.inputs]]
 
     def _operand_of_conv(self, step: Step, source: Step) -> str:
         if self.plans is None:
@@ -98,11 +102,11 @@ class _Emitter:
             else self.value(source, height + 1)
         )
 
-    def _each_type(self, step: Step, name: str) -> list[str]:
+    def each_type(self, step: Step, name: str) -> list[str]:
         if self._is_linear(step):
             return [f"{name} = run.linear({self.constant(step)}, (u{step.inputs[0].number},))"]
         if step.level == GRAPH and step.op != "pool":
-            return [f"kind = {self.constant(WHOLE_GRAPH)}", f"{name} = {self._call(step)}"]
+            return [f"kind = {self.constant(WHOLE_GRAPH)}", f"{name} = {self.call(step)}"]
         level = NODE if step.op == "pool" else step.level
         # A type that the first operand lacks is absent from this batch.
         sources = [s for s in step.inputs if s in self.heights] or step.inputs
@@ -111,7 +115,7 @@ class _Emitter:
             f"{name} = {{}}",
             f"for kind in {self.constant(step.types)}:",
             f"    if kind in {leading[0]}:" if leading else "    if True:",
-            f"        {name}[kind] = {self._call(step)}",
+            f"        {name}[kind] = {self.call(step)}",
             *[f"{name} = run.pool({name})"] * (step.op == "pool"),
         ]
 
@@ -121,15 +125,17 @@ class _Emitter:
         is_linear = type(self.template.get_submodule(step.target)) in (Linear, torch.nn.Linear)
         return is_linear and isinstance(step.args[0], Step)
 
-    def _call(self, step: Step) -> str:
-        """The step's value for ``kind``."""
+    def operand(self, step: Step, source: Step) -> str:
+        """What ``step`` reads of ``source`` for ``kind``."""
+        if source.level == GRAPH:
+            return f"u{source.number}"
+        if source.level == NODE and step.level == EDGE:
+            return f"ends(u{source.number}, kind)"
+        return f"u{source.number}.get(kind)"
 
-        def read(source: Step) -> str:
-            if source.level == GRAPH:
-                return f"u{source.number}"
-            if source.level == NODE and step.level == EDGE:
-                return f"ends(u{source.number}, kind)"
-            return f"u{source.number}.get(kind)"
+    def call(self, step: Step, read: Callable[[Step], str] | None = None) -> str:
+        """The step's value for ``kind``."""
+        read = read or partial(self.operand, step)
 
         def module(path: str) -> str:
             return f"copy_for(at(run.model, {self.constant(path)}), kind)"

@@ -4,7 +4,10 @@ A value's *height* is the most convolutions between it and the output. It needs 
 plan so many layers before the end computes.
 """
 
+import operator
+
 from pyg_hetero_ext.nn.convert.program import EDGE, NODE, Step
+from pyg_hetero_ext.nn.convert.tracer import FACTORIES
 
 
 def find_heights(program: list[Step], argument: str) -> dict[Step, int]:
@@ -22,9 +25,26 @@ def find_heights(program: list[Step], argument: str) -> dict[Step, int]:
         for source in step.inputs:
             if source in heights:
                 heights[source] = max(heights[source], heights[step] + (step.op == "conv"))
+    for step in heights:  # What is made from a size has the rows of the tensor that was measured.
+        if _takes_sizes(step):
+            heights[step] = max(heights[source] for source in step.inputs if source in heights)
     return heights
 
 
+def _takes_sizes(step: Step) -> bool:
+    """Whether this makes a new tensor or a number, from sizes alone."""
+    if step.op != "function" or not (step.target in FACTORIES or step.target in _ARITHMETIC):
+        return False
+    return step.target in FACTORIES or all(map(_is_size, step.inputs))
+
+
+def _is_size(step: Step) -> bool:
+    if step.target in ("size", len) or (step.target is getattr and step.args[1] == "shape"):
+        return True
+    return step.target in _ARITHMETIC and all(map(_is_size, step.inputs))
+
+
+_ARITHMETIC = (operator.getitem, operator.add, operator.sub, operator.mul, operator.floordiv)
 _ALIASING = {
     *("getitem", "getattr", "view", "view_as", "reshape", "flatten", "unflatten", "narrow"),
     *("squeeze", "unsqueeze", "t", "transpose", "permute", "expand", "select", "chunk", "split"),
@@ -47,6 +67,8 @@ def _check(step: Step, argument: str, has_rows: dict[Step, int]) -> None:
     plans = [s for s in step.inputs if s.op == "input" and s.target == argument]
     if step.op == "pool":
         reason = f"it pools with {name}, which needs every node"
+    elif step.op == "attention":
+        reason = "it returns attention weights, which a plan has for only some of the edges"
     elif step.op == "conv" and [step.adjacency] != plans:
         reason = f"{name} does not get {argument} as it was passed"
     elif step.op != "conv" and plans:

@@ -1,8 +1,8 @@
 """From an fx graph to steps that know whether they belong to nodes, edges or the whole graph."""
 
 import inspect
+import operator
 from collections.abc import Mapping
-from operator import attrgetter
 from typing import Any
 
 from torch import fx
@@ -10,7 +10,7 @@ from torch.nn import Dropout, Flatten, Identity, Module, Unflatten
 from torch_geometric.nn import MessagePassing
 
 from pyg_hetero_ext.nn.convert.program import EDGE, GRAPH, NODE, Step, map_steps
-from pyg_hetero_ext.nn.convert.tracer import POOLS, Pooling, Root
+from pyg_hetero_ext.nn.convert.tracer import POOLS, Pooling, Root, attention_of
 
 _OPS = {
     "placeholder": "input",
@@ -37,6 +37,10 @@ def read_steps(graph: fx.Graph, root: Root, input_levels: Mapping[str, str]) -> 
             edge_inputs |= _read_module_call(step, root)
         elif step.op == "function" and step.target in POOLS:
             step.op = "pool"
+        elif step.target is attention_of:
+            step.op, step.level, step.inputs[0].has_attention = "attention", EDGE, True
+        elif step.target is operator.setitem:
+            step.in_place = True
         else:
             name = getattr(step.target, "__name__", step.target)
             step.in_place |= name.endswith("_") and not name.endswith("__") and bool(step.inputs)
@@ -78,7 +82,7 @@ def _read_attribute(step: Step, root: Root) -> None:
     if path and (name in owner._parameters or name in owner._buffers):
         step.target = step.target.removeprefix("model.")
     else:
-        step.op, step.target = "constant", attrgetter(step.target)(root)
+        step.op, step.target = "constant", operator.attrgetter(step.target)(root)
 
 
 def _read_module_call(step: Step, root: Root) -> set[Step]:

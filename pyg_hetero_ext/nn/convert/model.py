@@ -34,6 +34,7 @@ class HeteroModel(Module):
     """
 
     _masks: EdgeMasks
+    _run = Run
 
     def __init__(self, conversion: Conversion) -> None:
         super().__init__()
@@ -45,7 +46,7 @@ class HeteroModel(Module):
         conversion = self._conversion
         inputs = conversion.bind(args, kwargs)
         modes = tuple([at(self, path).training for path in conversion.containers])
-        run = Run(self, conversion.aggr, inputs)
+        run = self._run(self, conversion.aggr, inputs)
         out = conversion.function(inputs, modes)(run)
         if not torch.compiler.is_compiling():
             self.__dict__.update(_batching=run.batching, semantic_weights=run.semantic_weights)
@@ -68,6 +69,14 @@ class HeteroModel(Module):
 
     def _get_name(self) -> str:
         return f"Hetero{type(self._conversion.template).__name__}"
+
+
+def check_model(module: Module) -> None:
+    if not isinstance(module, Module) or isinstance(module, MessagePassing):
+        raise TypeError(
+            f"module must be a model that calls its convolutions, got {type(module).__name__}; "
+            "for a single layer there is HeteroConv"
+        )
 
 
 def to_hetero(
@@ -95,11 +104,7 @@ def to_hetero(
         targets: the node types wanted. Work and parameters that only serve others are left out.
         shared: the names of sub-modules that keep one copy for all types.
     """
-    if not isinstance(module, Module) or isinstance(module, MessagePassing):
-        raise TypeError(
-            f"module must be a model that calls its convolutions, got {type(module).__name__}; "
-            "for a single layer there is HeteroConv"
-        )
+    check_model(module)
     if aggr not in (*PAIRWISE, "semantic"):
         raise ValueError(f"aggr must be one of {[*PAIRWISE, 'semantic']}, got {aggr!r}")
     shared = [shared] if isinstance(shared, str) else list(shared)

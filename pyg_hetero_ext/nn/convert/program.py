@@ -12,7 +12,8 @@ NO_RELATION = "<no neighbours>"
 
 @dataclass(eq=False)
 class Step:
-    """``op`` is input, constant, attribute, function, method, module, conv, pool or output."""
+    """``op`` is input, constant, attribute, function, method, module, conv, pool or output; or
+    attention, for the weights that its one input, a convolution, returns beside its features."""
 
     op: str
     target: Any
@@ -26,6 +27,7 @@ class Step:
     # For a convolution: the step that gives its adjacency, and others that it cannot do without.
     adjacency: "Step | None" = None
     required: list[int] = field(default_factory=list)
+    has_attention: bool = False  # whether a convolution also returns its attention weights
     types: list[Any] = field(default_factory=list)  # those it is run for
     frees: list[int] = field(default_factory=list)  # the values that no later step reads
 

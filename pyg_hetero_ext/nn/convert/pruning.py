@@ -15,7 +15,8 @@ def unreached(node_types: list[NodeType], edge_types: list[EdgeType]) -> list[No
 
 def reads_a_convolution(program: list[Step]) -> bool:
     """Whether anything but the output needs a convolution's result for every node type."""
-    return any(source.op == "conv" for step in program[:-1] for source in step.inputs)
+    readers = [step for step in program[:-1] if step.op != "attention"]
+    return any(source.op == "conv" for step in readers for source in step.inputs)
 
 
 def assign_types(
@@ -59,6 +60,8 @@ def assign_types(
 def _needed(step: Step, source: Step) -> set[Any]:
     if source.level == GRAPH:
         return {WHOLE_GRAPH} if step.types else set()
+    if step.op == "attention":
+        return {dst for _, _, dst in step.types}
     if source.level == NODE and (step.op == "conv" or step.level == EDGE):
         return {end for src, _, dst in step.types for end in (src, dst)}
     return set(step.types)

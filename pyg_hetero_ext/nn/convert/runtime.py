@@ -35,28 +35,17 @@ def ends(value: dict[Any, Any], edge_type: Any) -> Any:
     return value.get(src) if src == dst else (value.get(src), value.get(dst))
 
 
-def result(step: Step, value: Any, node_types: list[str]) -> Any:
-    """A value as the model returns it."""
-    if step.level == GRAPH:
-        return value
-    if step.level == EDGE:
-        return {kind: item for kind, item in value.items() if kind[2] in node_types}
-    if step.op == "conv":  # As in PyG, a type that no relation reaches is there, as None.
-        reached = [kind[2] for kind in step.types]
-        return {k: value.get(k) for k in node_types if k in value or k not in reached}
-    return {kind: value[kind] for kind in node_types if kind in value}
-
-
 class Run:
     """One call of a converted model."""
 
     batching: dict[str, dict[Any, str]]
     semantic_weights: dict[str, dict[Any, Tensor]]
+    attention: dict[int, Any]  # by the number of the convolution's step
 
     def __init__(self, model: Any, aggr: str, inputs: dict[str, Any]) -> None:
         self.model, self.aggr, self.inputs = model, aggr, inputs
         self.scope: object = None
-        self.batching, self.semantic_weights = {}, {}
+        self.batching, self.semantic_weights, self.attention = {}, {}, {}
 
     def open_scope(self) -> None:
         """Lets this call's layers share one check of the edges."""
@@ -90,9 +79,24 @@ class Run:
 
         return {k: map_steps(x, partial(cut, k), Tensor) for k, x in value.items() if k in kept}
 
+    def result(self, step: Step, value: Any, node_types: list[str]) -> Any:
+        """A value as the model returns it."""
+        if step.level == GRAPH:
+            return value
+        if step.level == EDGE:
+            return {kind: item for kind, item in value.items() if kind[2] in node_types}
+        if step.op == "conv":  # As in PyG, a type that no relation reaches is there, as None.
+            reached = [kind[2] for kind in step.types]
+            return {k: value.get(k) for k in node_types if k in value or k not in reached}
+        return {kind: value[kind] for kind in node_types if kind in value}
+
     def linear(self, step: Step, values: tuple[Any, ...]) -> dict[str, Any]:
         copies = at(self.model, step.target)
         return self.model._schedule.run(copies, partial(_linear, step, copies), values, step)
+
+    def attention_weights(self, step: Step) -> Any:
+        found = self.attention.pop(step.inputs[0].number)
+        return {kind: found[kind] for kind in step.types if kind in found}
 
     def pool(self, pooled: dict[str, Tensor]) -> Tensor:
         # A type that the last graphs lack pools to fewer rows.
@@ -112,6 +116,10 @@ class Run:
         outputs = schedule.run(convs, compute, values, step, self.scope)
         if not torch.compiler.is_compiling():
             self.batching[step.target] = schedule.report
+        if step.has_attention:
+            pairs = outputs.items()
+            self.attention[step.number] = {kinds[0]: out[1] for (_, kinds), out in pairs}
+            outputs = {key: out[0] for key, out in pairs}
         if self.aggr != "semantic":
             return merge_by_type(outputs, self.aggr, pairwise=True)
         merged, weights = {}, self.semantic_weights.setdefault(step.target, {})

@@ -1,11 +1,11 @@
 """Records a model's ``forward`` with ``torch.fx``, stopping at the modules that get copied."""
 
+import contextlib
 import inspect
 import math
+import operator
 import threading
-import traceback
-from collections.abc import Callable, Mapping
-from pathlib import Path
+from collections.abc import Callable, Iterator, Mapping
 from types import SimpleNamespace
 from typing import Any
 
@@ -23,15 +23,20 @@ from torch_geometric.nn import (
 from torch_geometric.utils import trim_to_layer
 from torch_geometric.utils._trim_to_layer import TrimToLayer, trim_adj, trim_feat
 
+from pyg_hetero_ext.nn.convert.failures import is_library, tracing_failure
+
 POOLS = (global_add_pool, global_max_pool, global_mean_pool)
 INPUT = "<input>"  # marks an argument whose value comes with each call
+# These take sizes, and torch's argument parser refuses a traced one.
+FACTORIES = (
+    *(torch.zeros, torch.ones, torch.empty, torch.full, torch.eye, torch.arange, torch.linspace),
+    *(torch.rand, torch.randn, torch.randint, torch.randperm, torch.normal, torch.tensor),
+)
 _OPAQUE_FUNCTIONS = (
     *POOLS,
+    *FACTORIES,
     *filter(inspect.isfunction, vars(torch_geometric.utils).values()),
 )
-_LIBRARIES = [
-    Path(p).parent for p in (torch.__file__, torch_geometric.__file__, Path(__file__).parents[1])
-]
 _tracing = threading.RLock()  # fx patches torch.nn.Module while it traces.
 
 
@@ -55,7 +60,24 @@ def hide_aggregations(module: Module) -> None:
             hide_aggregations(child)
 
 
-def _trim_edges(edges: Any, layer: int, nodes_per_hop: Any, edges_per_hop: list[int]) -> Any:
+def attention_of(features: Any) -> Any:
+    """Marks the second result of the convolution that gave ``features``; it is never called."""
+    raise AssertionError("attention_of only marks a step of a trace")
+
+
+class Forwarded(Exception):
+    """The probes reached a module whose ``forward`` has these ``parameters`` in their place."""
+
+    def __init__(self, parameters: list[inspect.Parameter]) -> None:
+        self.parameters = parameters
+
+
+class _Symbol(fx.Proxy):
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self.tracer.create_proxy("call_function", operator.setitem, (self, key, value), {})
+
+
+def trim_edges(edges: Any, layer: int, nodes_per_hop: Any, edges_per_hop: list[int]) -> Any:
     ends = nodes_per_hop if isinstance(nodes_per_hop, tuple) else (nodes_per_hop, nodes_per_hop)
     return trim_adj(edges, layer, *ends, edges_per_hop)
 
@@ -77,12 +99,17 @@ class _Tracer(fx.Tracer):
     def __init__(self, model: Module) -> None:
         super().__init__(autowrap_modules=(math,), autowrap_functions=_OPAQUE_FUNCTIONS)
         self._autowrap_search += [
+            torch,
             torch_geometric.nn,
             torch_geometric.nn.pool,
             torch_geometric.utils,
         ]
         self._autowrap_search.append(_Namespace(inspect.unwrap(model.forward).__globals__))  # type: ignore[arg-type]
         self.thread = threading.get_ident()
+        self.probes: list[Any] = []
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Symbol(node, self)
 
     def is_leaf_module(self, m: Module, module_qualified_name: str) -> bool:
         return is_leaf(m)
@@ -92,7 +119,17 @@ class _Tracer(fx.Tracer):
             return forward(*args, **kwargs)
         if isinstance(m, TrimToLayer):
             return self._trim(*args, **kwargs)
-        return super().call_module(m, forward, args, kwargs)
+        signature, first = inspect.signature(m.forward), len(args) - len(self.probes)
+        if self.probes and first >= 0 and all(map(operator.is_, args[first:], self.probes)):
+            parameters = list(signature.parameters.values())
+            if all(parameter.kind != parameter.VAR_POSITIONAL for parameter in parameters):
+                raise Forwarded([p for p in parameters[first:] if p.name not in kwargs])
+        out = super().call_module(m, forward, args, kwargs)
+        if isinstance(m, MessagePassing):
+            given = signature.bind(*args, **kwargs).arguments
+            if given.get("return_attention_weights") is True:  # Its results lie at two levels.
+                return out, self.create_proxy("call_function", attention_of, (out,), {})
+        return out
 
     def getattr(self, attr: str, attr_val: Any, parameter_proxy_cache: Any) -> Any:
         if threading.get_ident() != self.thread:
@@ -130,7 +167,7 @@ class _Tracer(fx.Tracer):
         return _Trimmed(
             (
                 record(trim_feat, x, layer, nodes),
-                record(_trim_edges, edge_index, layer, nodes, edges),
+                record(trim_edges, edge_index, layer, nodes, edges),
                 record(trim_feat, edge_attr, layer, edges),
             )
         )
@@ -148,35 +185,56 @@ class Root(Module):
 
 
 def trace(
-    model: Module, arguments: Mapping[str, Any], modes: Mapping[str, bool]
+    model: Module,
+    arguments: Mapping[str, Any],
+    modes: Mapping[str, bool],
+    positional: Mapping[str, Any],
+    probes: int = 0,
 ) -> tuple[fx.Graph, Root]:
-    """Traces ``model(**arguments)``, with ``modes`` as the training flags of its containers."""
+    """Traces ``model(**arguments)``, with ``modes`` as the training flags of its containers.
+
+    Args:
+        positional: the arguments to pass by position, each with its value if it is not given.
+        probes: raises ``Forwarded`` if a sub-module names so many of the last of those.
+    """
     tracer = _Tracer(model)
 
     def call() -> Any:
-        return model.forward(
-            **{
-                name: tracer.create_proxy("placeholder", name, (), {}) if value is INPUT else value
-                for name, value in arguments.items()
-            }
-        )
+        given = {
+            name: tracer.create_proxy("placeholder", name, (), {}) if value is INPUT else value
+            for name, value in arguments.items()
+        }
+        args = [given.pop(name, default) for name, default in positional.items()]
+        tracer.probes = args[len(args) - probes :]
+        return model.forward(*args, **given)
 
     root = Root(model, call)
-    with _tracing:
+    with _tracing, _symbolic_len(model):
         for path, training in modes.items():
             model.get_submodule(path).train(training)
         try:
             return tracer.trace(root), root
+        except Forwarded:
+            raise
         except Exception as error:
-            raise ValueError(
-                f"to_hetero cannot trace {type(model).__name__}{_users_line(error)}: {error}\n"
-                "Code that branches on or loops over a tensor must move into a sub-module "
-                "without convolutions, or into a function marked with torch.fx.wrap."
-            ) from error
+            raise tracing_failure(type(model).__name__, error) from error
 
 
-def _users_line(error: Exception) -> str:
-    for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if not any(Path(frame.filename).is_relative_to(library) for library in _LIBRARIES):
-            return f" at {frame.filename}, line {frame.lineno}, `{frame.line}`"
-    return ""
+@contextlib.contextmanager
+def _symbolic_len(model: Module) -> Iterator[None]:
+    """Python's ``len`` must return an int, so the user's code gets another while it is traced."""
+
+    def length(value: Any) -> Any:
+        if not isinstance(value, fx.Proxy):
+            return len(value)
+        return value.tracer.create_proxy("call_function", len, (value,), {})
+
+    scopes = [getattr(inspect.unwrap(m.forward), "__globals__", {}) for m in model.modules()]
+    scopes = [s for s in scopes if "len" not in s and not is_library(s.get("__file__") or "")]
+    for scope in scopes:
+        scope["len"] = length
+    try:
+        yield
+    finally:
+        for scope in scopes:
+            scope.pop("len", None)

@@ -1,0 +1,151 @@
+"""All types as one graph, whose nodes and edges are numbered type after type."""
+
+import weakref
+from collections.abc import Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pyg_hetero_ext.checks import label
+from pyg_hetero_ext.engine.edges import Edges, edge_argument
+from pyg_hetero_ext.graph import cache
+from pyg_hetero_ext.graph.formats import Adjacency, read_adjacency
+from pyg_hetero_ext.graph.plan import Sorted
+from pyg_hetero_ext.graph.topology import NODE, Topology
+from pyg_hetero_ext.graph.wiring import Wiring, check_size
+from pyg_hetero_ext.kernels.dense import upload
+from pyg_hetero_ext.kernels.jobs import DST, SRC
+from pyg_hetero_ext.nn.schema import features_of, no_edges
+from pyg_hetero_ext.tracing import is_traced
+
+Spans = Mapping[Any, tuple[int, int]]  # By node type: its first id, and its number of nodes.
+
+
+class JoinedGraph:
+    """Edges [2, edges], and for each the number of its type.
+
+    Attributes:
+        frozen: keeps the two tensors in the cache of graphs, as a ``Plan`` does.
+    """
+
+    def __init__(self, pairs: Tensor, edge_type: Tensor, num_types: int) -> None:
+        self.pairs, self.edge_type, self.num_types = pairs, edge_type, num_types
+        self.frozen: Sorted | None = None
+        self._looped: tuple[int, Any] = (-1, None)
+
+    def with_loops(self, count: int) -> "JoinedGraph":
+        """The given self-loops make way for one per node; those have a type after the others."""
+        if self._looped[0] != count:
+            with torch.inference_mode(False):
+                kept, loops = self.not_loops(), torch.arange(count, device=self.pairs.device)
+                pairs = torch.cat([self.pairs[:, kept], loops.expand(2, -1)], 1)
+                types = torch.cat([self.edge_type[kept], torch.full_like(loops, self.num_types)])
+                looped = JoinedGraph(pairs, types, self.num_types + 1)
+                if self.frozen is not None:
+                    looped.freeze(Sorted.of(["edge_index"], [pairs], types))
+            self._looped = count, looped
+        return self._looped[1]
+
+    def not_loops(self) -> Tensor:
+        return (self.pairs[0] != self.pairs[1]).nonzero().view(-1)
+
+    def freeze(self, edges: Sorted) -> None:
+        assert edges.edge_type is not None
+        self.frozen, self.pairs, self.edge_type = edges, edges.parts[0], edges.edge_type
+
+    def origin(self, edges: Tensor, layer: str) -> Tensor | slice:
+        """Which of the graph's edges a layer's own ``edges`` begin with; the rest are its loops."""
+        for chosen in (slice(None), self.not_loops()):
+            own = self.pairs[:, chosen]
+            head, tail = edges[:, : own.size(1)], edges[:, own.size(1) :]
+            if torch.equal(head, own) and torch.equal(tail[0], tail[1]):
+                return chosen  # type: ignore[return-value]
+        if edges.size(1) == self.pairs.size(1):  # As in PyG, each edge has kept its place.
+            return slice(None)
+        raise ValueError(
+            f"{layer} sends messages along {edges.size(1)} edges, which are not the "
+            f"{self.pairs.size(1)} that it was given plus self-loops, so their types are unknown"
+        )
+
+
+def spans_of(counts: Mapping[Any, int]) -> dict[Any, tuple[int, int]]:
+    spans, first = {}, 0
+    for kind, count in counts.items():
+        spans[kind], first = (first, count), first + count
+    return spans
+
+
+# Found through the types' own topology, so that it is checked, and goes, as that one does.
+_joined: "weakref.WeakKeyDictionary[Topology, tuple[Any, JoinedGraph]]" = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def join(
+    edge_types: Sequence[Any],
+    parts: Mapping[Any, Any],
+    ends: tuple[Spans, Spans],
+    device: torch.device,
+    scope: object,
+) -> tuple[JoinedGraph, dict[Any, int]]:
+    """The graph, whose ids are checked type by type, and the number of edges of each type."""
+    edges, offsets, counts, none = Edges(scope), [], {}, None
+    for kind in edge_types:
+        if kind in parts:
+            adjacency = _read(kind, parts[kind], device)
+            counts[kind] = adjacency.num_edges()
+            src: Any = features_of(ends[SRC], kind[0])
+            dst: Any = features_of(ends[DST], kind[2])
+        else:
+            none = Adjacency(no_edges(device)) if none is None else none
+            adjacency, src, dst = none, (0, 0), (0, 0)
+        edges.add(edge_argument(kind), adjacency, src[1], dst[1])
+        offsets.append([src[0], dst[0]])
+    if is_traced():
+        return _shifted(edges, torch.tensor(offsets, device=device)), counts
+    topology = cache.find(Wiring(edges.wires), edges.tensors, edges.sized, scope, edges.sorted_side)
+    known = _joined.get(topology)
+    # A layer gets the pairs themselves, and might edit them.
+    if known is None or known[0] != offsets or known[1].pairs._version:
+        check_size(max([sum(span) for spans in ends for span in spans.values()], default=0))
+        with torch.inference_mode(False):
+            known = _joined[topology] = offsets, _frozen(topology, offsets, device)
+    return known[1], counts
+
+
+def _read(kind: Any, edges: Any, device: torch.device) -> Adjacency:
+    adjacency = read_adjacency(edge_argument(kind), edges, device)
+    if adjacency.values is not None and not bool((adjacency.values == 1).all()):
+        raise ValueError(
+            f"{label(edge_argument(kind))} is a sparse matrix with values, which a model with "
+            "bases does not read: pass an edge index and edge weights"
+        )
+    return adjacency
+
+
+def _shifted(edges: Edges, offsets: Tensor) -> JoinedGraph:
+    table = edges.table()[0]
+    return JoinedGraph(table[:2] + offsets[table[2]].t(), table[2], offsets.size(0))
+
+
+def _frozen(topology: Topology, offsets: list[list[int]], device: torch.device) -> JoinedGraph:
+    """Shifting the ids keeps their order, so nothing is sorted again."""
+    starts, index = topology.edge_starts, topology.index.clone()
+    shifts = [[row[side] for row in offsets] for side in (SRC, DST)]
+    table = upload([*shifts, [stop - start for start, stop in zip(starts, starts[1:])]], device)
+    edge_type = torch.repeat_interleave(table[2].long(), output_size=starts[-1])
+    for side in (SRC, DST) if starts[-1] else ():
+        nodes = index[side, NODE, : topology.starts[side][-1]]
+        nodes += table[side].index_select(0, topology.slot_relations(side))
+    bounds = [
+        [bound and bound + shift for bound, shift in zip(*rows)]
+        for rows in zip(topology.bounds, shifts)
+    ]
+    shifted = Topology(index, starts, topology.starts, bounds, topology.longest)
+    graph = JoinedGraph(
+        shifted.pairs() if starts[-1] else no_edges(device), edge_type, len(offsets)
+    )
+    graph.freeze(Sorted(graph.pairs, edge_type, shifted))
+    return graph
