@@ -107,6 +107,22 @@ def test_other_steps_see_all_types_together():
     assert_same_conversion(model_with(forward, **parts), x, edges, attrs, widths=widths)
 
 
+@pytest.mark.parametrize("count", [0, 25])
+@pytest.mark.parametrize("hooked", [False, True])
+@pytest.mark.parametrize("options", [{}, {"edge_dim": 6, "aggr": "mean", "train_eps": True}])
+def test_gine_equals_pyg(device, options, hooked, count):
+    convs = torch.nn.ModuleList(pyg.GINEConv(pyg.Linear(6, 6), 0.3, **options) for _ in range(2))
+    if hooked:
+        convs[0].register_forward_hook(lambda _, __, out: out.sin())
+    model, (x, edges) = (
+        model_with(with_attributes, conv=None, convs=convs),
+        hetero_graph(count=count),
+    )
+    attrs = {kind: torch.randn(count, 6) for kind in edges}
+    model = assert_same_conversion(model, x, edges, attrs, device=device)
+    assert model.batching_report().count("batched") == 2 - hooked
+
+
 def test_batched_features_and_message_hooks_equal_pyg():
     (x, edges), model = hetero_graph(), Net(BATCHED["graph"])
     assert_same_conversion(model, {kind: torch.stack([t, -t]) for kind, t in x.items()}, edges)
@@ -305,8 +321,13 @@ def test_one_basis_keeps_the_layer_and_initialises_its_coefficients():
     assert 0.01 < conv.edge_type_weight.abs().max() <= 1
 
 
-def test_compiles_to_one_graph():
-    model, graph = convert(Net(BATCHED["graph"])), hetero_graph()
+@pytest.mark.parametrize("layer", ["graph", "gine", "gcn", "sage_max"])
+def test_compiles_to_one_graph(layer):
+    if layer in WITH_ATTRIBUTES:
+        model, *graph = model_and_graph(layer)
+    else:
+        model, graph = convert(Stack(LAYERS[layer]())), hetero_graph()
+    torch.compiler.reset()
     expected = with_grads(model(*graph), list(model.parameters()))
     compiled = torch.compile(model, backend="aot_eager", fullgraph=True)
     assert_close(with_grads(compiled(*graph), list(model.parameters())), expected)

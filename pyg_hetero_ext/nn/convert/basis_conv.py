@@ -3,6 +3,7 @@
 import contextlib
 import copy
 from collections.abc import Iterator
+from types import MethodType
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from pyg_hetero_ext.engine.terms import LinearTerm
 from pyg_hetero_ext.graph.formats import Adjacency, read_adjacency
 from pyg_hetero_ext.kernels.jobs import DST_NODES, SRC_NODES
 from pyg_hetero_ext.nn.convert.copies import make_different, reset_trainable
+from pyg_hetero_ext.nn.convert.gine_bases import gine_outputs, is_stock_gine
 from pyg_hetero_ext.nn.convert.joined_graph import JoinedGraph
 from pyg_hetero_ext.nn.message_passing import fusing
 from pyg_hetero_ext.nn.messages.propagate import last_report
@@ -60,8 +62,14 @@ class HeteroBasisConv(Module):
         if not isinstance(terms, str) and not (mask is not None and terms[0].self_loops):
             self._note(BATCHED)
             return _as_rgcn(terms, coefficients, graph, mask)
-        scales, outputs = coefficients.index_select(1, graph.edge_type), []
-        for basis, scale in zip(self.convs, (scales if mask is None else scales * mask).unbind()):
+        scales, convs = coefficients.index_select(1, graph.edge_type), list(self.convs)
+        scales, outputs = scales if mask is None else scales * mask, []
+        if all([is_stock_gine(basis) for basis in convs]) and (
+            shared := gine_outputs(convs, graph, scales, *args, **kwargs)
+        ):
+            self._note(BATCHED)
+            return sum(shared[1:], shared[0])
+        for basis, scale in zip(convs, scales.unbind()):
             with _weighing(basis, graph, scale):
                 outputs.append(basis(*args, **kwargs))
         if not torch.compiler.is_compiling():
@@ -146,7 +154,7 @@ def _weighing(conv: Any, graph: JoinedGraph, scale: Tensor) -> Iterator[None]:
     """Multiplies the layer's messages by ``scale``, in a way that ``propagate`` can still fuse."""
     factors = [scale]
 
-    def propagate(edge_index: Any, *args: Any, **kwargs: Any) -> Any:
+    def propagate(_: Any, edge_index: Any, *args: Any, **kwargs: Any) -> Any:
         factors[0] = scale
         if edge_index is not graph.pairs:  # The layer's own self-loops count once.
             own = scale[graph.origin(edge_index, type(conv).__name__)]
@@ -163,7 +171,7 @@ def _weighing(conv: Any, graph: JoinedGraph, scale: Tensor) -> Iterator[None]:
     with fusing(conv):
         plain_propagate, plain_message, state = conv.propagate, conv.message, conv.__dict__
         # Pieces of the edges would each need their piece of the scale.
-        changes: dict[str, Any] = {"propagate": propagate, "edgewise": None}
+        changes: dict[str, Any] = {"propagate": MethodType(propagate, conv), "edgewise": None}
         if hooks := conv._message_forward_hooks:  # As in PyG, these see the messages first.
             changes["_message_forward_hooks"] = {**hooks, None: lambda *given: weighed(given[2])}
         else:

@@ -1,8 +1,8 @@
 """All types as one graph, whose nodes and edges are numbered type after type."""
 
 import weakref
-from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from collections.abc import Callable, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -33,20 +33,24 @@ class JoinedGraph:
     def __init__(self, pairs: Tensor, edge_type: Tensor, num_types: int) -> None:
         self.pairs, self.edge_type, self.num_types = pairs, edge_type, num_types
         self.frozen: Sorted | None = None
-        self._looped: tuple[int, Any] = (-1, None)
+        self._derived: dict[Any, Any] = {}
+
+    def _derive(self, make: Callable[..., Any], *sizes: int) -> Any:
+        """``make(self, *sizes)``, which is kept with the graph."""
+        if self.frozen is None:
+            return make(self, *sizes)
+        if self._derived.get(make, (None,))[0] != sizes:
+            with torch.inference_mode(False):
+                self._derived[make] = sizes, make(self, *sizes)
+        return self._derived[make][1]
 
     def with_loops(self, count: int) -> "JoinedGraph":
         """The given self-loops make way for one per node; those have a type after the others."""
-        if self._looped[0] != count:
-            with torch.inference_mode(False):
-                kept, loops = self.not_loops(), torch.arange(count, device=self.pairs.device)
-                pairs = torch.cat([self.pairs[:, kept], loops.expand(2, -1)], 1)
-                types = torch.cat([self.edge_type[kept], torch.full_like(loops, self.num_types)])
-                looped = JoinedGraph(pairs, types, self.num_types + 1)
-                if self.frozen is not None:
-                    looped.freeze(Sorted.of(["edge_index"], [pairs], types))
-            self._looped = count, looped
-        return self._looped[1]
+        return self._derive(_with_loops, count)
+
+    def fanned_out(self, copies: int, num_rows: int) -> Adjacency:
+        """Leads from each edge's number to its destination in each of ``copies`` tables of rows."""
+        return self._derive(_fanned_out, copies, num_rows)[0]
 
     def not_loops(self) -> Tensor:
         return (self.pairs[0] != self.pairs[1]).nonzero().view(-1)
@@ -68,6 +72,25 @@ class JoinedGraph:
             f"{layer} sends messages along {edges.size(1)} edges, which are not the "
             f"{self.pairs.size(1)} that it was given plus self-loops, so their types are unknown"
         )
+
+
+def _with_loops(graph: JoinedGraph, count: int) -> JoinedGraph:
+    kept, loops = graph.not_loops(), torch.arange(count, device=graph.pairs.device)
+    pairs = torch.cat([graph.pairs[:, kept], loops.expand(2, -1)], 1)
+    types = torch.cat([graph.edge_type[kept], torch.full_like(loops, graph.num_types)])
+    looped = JoinedGraph(pairs, types, graph.num_types + 1)
+    if graph.frozen is not None:
+        looped.freeze(Sorted.of(["edge_index"], [pairs], types))
+    return looped
+
+
+def _fanned_out(graph: JoinedGraph, copies: int, num_rows: int) -> tuple[Adjacency, Sorted | None]:
+    device = graph.pairs.device
+    rows = graph.pairs[1] + num_rows * torch.arange(copies, device=device).unsqueeze(1)
+    numbers = torch.arange(rows.size(1), device=device).expand_as(rows)
+    pairs = torch.stack([numbers, rows]).flatten(1)
+    frozen = None if graph.frozen is None else Sorted.of(["edge_index"], [pairs])
+    return Adjacency(pairs if frozen is None else frozen.parts[0]), frozen
 
 
 def spans_of(counts: Mapping[Any, int]) -> dict[Any, tuple[int, int]]:
@@ -134,7 +157,7 @@ def _frozen(topology: Topology, offsets: list[list[int]], device: torch.device) 
     """Shifting the ids keeps their order, so nothing is sorted again."""
     starts, index = topology.edge_starts, topology.index.clone()
     shifts = [[row[side] for row in offsets] for side in (SRC, DST)]
-    table = upload([*shifts, [stop - start for start, stop in zip(starts, starts[1:])]], device)
+    table = upload([*shifts, [stop - start for start, stop in pairwise(starts)]], device)
     edge_type = torch.repeat_interleave(table[2].long(), output_size=starts[-1])
     for side in (SRC, DST) if starts[-1] else ():
         nodes = index[side, NODE, : topology.starts[side][-1]]

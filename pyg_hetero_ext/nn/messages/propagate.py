@@ -187,16 +187,21 @@ def _run_deferred(
     if "index" in routing.replace:
         adjacency = Adjacency(torch.stack([out.source, data["index"]]))
     is_mean = LINEAR_AGGREGATIONS[type(conv.aggr_module)] == "mean"
-    heads, width = 0 if out.weight is None else out.weight.size(1), out.x.size(1)
-    wire = ("edge_index", 0, 1, adjacency.flip, False, False)
-    spec = ("weighted_sum", (wire,), width, heads, is_mean)
-    operands = [out.x] if out.weight is None else [out.x, out.weight]
-    sizes = [out.x.size(0), data["dim_size"]]
-    total = apply(spec, operands, [adjacency.ids], sizes, out.x.dtype)[0]
-    total = total.view(sizes[1], *out.shape[1:])
+    total = weighted_sum(adjacency, out.x, out.weight, data["dim_size"], is_mean)
+    total = total.view(data["dim_size"], *out.shape[1:])
     if out.addend is not None:
         total = total + _aggregate(conv, data, routing, out.addend.view(out.shape))
     return data, total
+
+
+def weighted_sum(
+    edges: Adjacency, x: Tensor, weight: Tensor | None, num_rows: int, is_mean: bool
+) -> Tensor:
+    """For each destination, the sum or mean of its sources' ``x`` times ``weight`` [edges, heads]."""
+    wire = ("edge_index", 0, 1, edges.flip, False, False)
+    spec = ("weighted_sum", (wire,), x.size(1), 0 if weight is None else weight.size(1), is_mean)
+    operands = [x] if weight is None else [x, weight]
+    return apply(spec, operands, [edges.ids], [x.size(0), num_rows], x.dtype)[0]
 
 
 def _run_in_pieces(
