@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch_geometric import nn as pyg
 from torch_geometric.explain.algorithm.utils import clear_masks, set_hetero_masks
-from torch_geometric.utils import dropout_edge, to_torch_csr_tensor
+from torch_geometric.utils import dropout_edge, to_torch_csr_tensor, trim_to_layer
 
 from pyg_hetero_ext import kernels
 from pyg_hetero_ext import nn as ours
@@ -22,6 +22,7 @@ from tests.helpers import (
     assert_same_model,
     dense_attention,
     hetero_graph,
+    leaves,
     with_grads,
 )
 from tests.nn.test_to_hetero import Net, model_with
@@ -75,6 +76,25 @@ def test_layers_equal_pyg(device, monkeypatch, layer, fuse_from):
         assert ("(messages fused)" in report) == (fuse_from == 0)
 
 
+@pytest.mark.parametrize("layer", ["sage", "gcn"])
+def test_every_back_end_equals_pyg(kernel_device, layer):
+    model = Stack(BATCHED[layer]() if layer == "gcn" else pyg.SAGEConv(6, 4))
+    assert_same_conversion(model, *hetero_graph(), dtype=torch.float32, device=kernel_device)
+
+
+@pytest.mark.parametrize("layer", ["graph", "gine", "gat"])
+def test_autocast_and_second_derivatives(layer):
+    model, x, edges, attrs = model_and_graph(layer)
+    rows = x["c"].requires_grad_()
+    assert torch.autograd.gradgradcheck(
+        lambda rows: model(x | {"c": rows}, edges, attrs)["a"], [rows], fast_mode=True
+    )
+    expected = model(x, edges, attrs)
+    with torch.autocast("cpu", torch.bfloat16):
+        out = model.float()(*leaves((x, edges, attrs), torch.float32))
+    assert_close(out, expected, torch.bfloat16)
+
+
 @given(st.data())
 def test_random_schemas_equal_pyg(data):
     node_types = list("abcd"[: data.draw(st.integers(1, 4))])
@@ -121,6 +141,18 @@ def test_gine_equals_pyg(device, options, hooked, count):
     attrs = {kind: torch.randn(count, 6) for kind in edges}
     model = assert_same_conversion(model, x, edges, attrs, device=device)
     assert model.batching_report().count("batched") == 2 - hooked
+
+
+def test_our_rgcn_with_one_relation_equals_graph_conv():
+    rgcn, graph = (
+        convert(Stack(ours.RGCNConv(6, 4, 1))),
+        convert(Stack(pyg.GraphConv(6, 4, "mean"))),
+    )
+    for own, other in zip(rgcn.conv.convs, graph.conv.convs):
+        own.weight.data, own.root.data = other.lin_rel.weight.t()[None], other.lin_root.weight.t()
+        own.bias, own.edge_type_weight = other.lin_rel.bias, other.edge_type_weight
+    x, edges = hetero_graph()
+    assert_close(rgcn(x, edges), graph(x, edges))
 
 
 def test_batched_features_and_message_hooks_equal_pyg():
@@ -233,10 +265,12 @@ def test_layer_plans_lack_the_degrees_of_gcn():
 def test_a_graph_is_sorted_once_and_never_stale(monkeypatch):
     model, (x, edges), sorts, build = convert(Net()), hetero_graph(), [], Wiring.build
     monkeypatch.setattr(Wiring, "build", lambda *args: sorts.append(1) or build(*args))
+    graphs = []
+    model.conv1.register_forward_pre_hook(lambda _, args: graphs.append(args[0]))
     with torch.inference_mode():
         model(x, edges)
     model(x, edges)["a"].sum().backward()
-    assert len(sorts) == 1
+    assert len(sorts) == 1 and graphs[0] is graphs[1]
     edges["a", "to", "b"].numpy()[1] = 0
     assert_close(model(x, edges), model(x, copy.deepcopy(edges)))
     x["a"] = torch.cat([x["a"], x["a"]])
@@ -244,6 +278,21 @@ def test_a_graph_is_sorted_once_and_never_stale(monkeypatch):
     edges["c", "to", "a"][0, 0] = 5  # A row of the joined features, but not of its own type.
     with pytest.raises(IndexError, match=r"'c', 'to', 'a'.* 5"):
         model(x, edges)
+
+
+def test_edits_of_the_model_are_noticed():
+    model, graph = convert(Net(BATCHED["graph"])), hetero_graph()
+    first, second = model.conv2.convs
+    for edit in (
+        lambda: setattr(second.lin_rel, "weight", torch.nn.Parameter(torch.randn(6, 6).double())),
+        lambda: setattr(first.lin_rel, "bias", None),
+        lambda: setattr(second, "aggr_module", pyg.MeanAggregation()),
+        lambda: model.conv1.convs[1].register_forward_hook(lambda _, __, out: -out),
+    ):
+        before = [model(*graph) for _ in range(2)][1]
+        edit()
+        assert not torch.equal(model(*graph)["a"], before["a"])
+        assert_close(model(*graph), copy.deepcopy(model)(*graph))
 
 
 def test_sparse_adjacencies():
@@ -281,6 +330,24 @@ def test_trimming_to_layers():
     trimmed = sage(x, edges, num_sampled_nodes_per_hop=nodes, num_sampled_edges_per_hop=hops)["b"]
     assert trimmed.size(0) == 2
     assert_close(trimmed[0], sage(x, edges)["b"][0])
+
+    def forward(self, x, edge_index, nodes_per_hop, edges_per_hop):
+        x, edge_index, _ = trim_to_layer(1, nodes_per_hop, edges_per_hop, x, edge_index)
+        return x[edge_index[0]]
+
+    sources = convert(model_with(forward), metadata)(x, edges, nodes, hops)
+    assert_close(sources, {kind: x[kind[0]][1:2] for kind in edges})
+
+
+def test_a_mask_leaves_gcns_own_loops_alone():
+    batched, apart = (convert(pyg.GCN(6, 4, 1, cached=cached)) for cached in (False, True))
+    apart.load_state_dict(batched.state_dict())
+    x, edges = hetero_graph()
+    edges["a", "self", "a"][:, 0] = 3
+    masks = {kind: torch.rand(25).double() for kind in edges}
+    for model in (batched, apart):
+        set_hetero_masks(model, masks, edges)
+    assert_close(batched(x, edges), apart(x, edges))
 
 
 @pytest.mark.parametrize("layer", ["graph", "gin"])

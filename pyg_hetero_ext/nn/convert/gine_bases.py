@@ -27,11 +27,9 @@ def gine_outputs(
     edge_attr: Any = None,
     size: Any = None,
 ) -> list[Tensor] | None:
-    """Each basis's output, given ``scales`` [bases, edges]; or ``None``, if each must run itself."""
+    """Each basis's output, given ``scales`` [bases, edges]; ``None`` if each must run itself."""
     kinds = [(type(conv.aggr_module), conv.lin is None) for conv in convs]
-    if any([kind != kinds[0] for kind in kinds]) or any(
-        [not_linear(conv, x, size) for conv in convs]
-    ):
+    if any([kind != kinds[0] or not_linear(conv, x, size) for conv, kind in zip(convs, kinds)]):
         return None
     (x_src, x_dst), is_shared = pair(x), convs[0].lin is None
     if not isinstance(edge_attr, Tensor) or edge_attr.dim() != 2:

@@ -1,5 +1,6 @@
 """All types as one graph, whose nodes and edges are numbered type after type."""
 
+import atexit
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from itertools import pairwise
@@ -7,15 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch_geometric.nn.conv.gcn_conv import gcn_norm
 
 from pyg_hetero_ext.checks import label
 from pyg_hetero_ext.engine.edges import Edges, edge_argument
 from pyg_hetero_ext.graph import cache
 from pyg_hetero_ext.graph.formats import Adjacency, read_adjacency
 from pyg_hetero_ext.graph.plan import Sorted
-from pyg_hetero_ext.graph.topology import NODE, Topology
+from pyg_hetero_ext.graph.topology import Topology
 from pyg_hetero_ext.graph.wiring import Wiring, check_size
-from pyg_hetero_ext.kernels.dense import upload
+from pyg_hetero_ext.kernels.dense import sum_dtype, upload
 from pyg_hetero_ext.kernels.jobs import DST, SRC
 from pyg_hetero_ext.nn.schema import features_of, no_edges
 from pyg_hetero_ext.tracing import is_traced
@@ -35,7 +37,7 @@ class JoinedGraph:
         self.frozen: Sorted | None = None
         self._derived: dict[Any, Any] = {}
 
-    def _derive(self, make: Callable[..., Any], *sizes: int) -> Any:
+    def _derive(self, make: Callable[..., Any], *sizes: Any) -> Any:
         """``make(self, *sizes)``, which is kept with the graph."""
         if self.frozen is None:
             return make(self, *sizes)
@@ -51,6 +53,10 @@ class JoinedGraph:
     def fanned_out(self, copies: int, num_rows: int) -> Adjacency:
         """Leads from each edge's number to its destination in each of ``copies`` tables of rows."""
         return self._derive(_fanned_out, copies, num_rows)[0]
+
+    def gcn_shares(self, num_nodes: int, dtype: torch.dtype) -> Tensor:
+        """Each edge's coefficient in a GCN, which counts the edges of all types."""
+        return self._derive(_gcn_shares, num_nodes, sum_dtype(dtype))
 
     def not_loops(self) -> Tensor:
         return (self.pairs[0] != self.pairs[1]).nonzero().view(-1)
@@ -84,6 +90,10 @@ def _with_loops(graph: JoinedGraph, count: int) -> JoinedGraph:
     return looped
 
 
+def _gcn_shares(graph: JoinedGraph, num_nodes: int, dtype: torch.dtype) -> Tensor:
+    return gcn_norm(graph.pairs, None, num_nodes, add_self_loops=False, dtype=dtype)[1]
+
+
 def _fanned_out(graph: JoinedGraph, copies: int, num_rows: int) -> tuple[Adjacency, Sorted | None]:
     device = graph.pairs.device
     rows = graph.pairs[1] + num_rows * torch.arange(copies, device=device).unsqueeze(1)
@@ -104,6 +114,7 @@ def spans_of(counts: Mapping[Any, int]) -> dict[Any, tuple[int, int]]:
 _joined: "weakref.WeakKeyDictionary[Topology, tuple[Any, JoinedGraph]]" = (
     weakref.WeakKeyDictionary()
 )
+atexit.register(_joined.clear)  # They must leave the cache of graphs while that still exists.
 
 
 def join(
@@ -134,7 +145,7 @@ def join(
     if known is None or known[0] != offsets or known[1].pairs._version:
         check_size(max([sum(span) for spans in ends for span in spans.values()], default=0))
         with torch.inference_mode(False):
-            known = _joined[topology] = offsets, _frozen(topology, offsets, device)
+            known = _joined[topology] = offsets, _frozen(topology, edges, offsets)
     return known[1], counts
 
 
@@ -153,22 +164,28 @@ def _shifted(edges: Edges, offsets: Tensor) -> JoinedGraph:
     return JoinedGraph(table[:2] + offsets[table[2]].t(), table[2], offsets.size(0))
 
 
-def _frozen(topology: Topology, offsets: list[list[int]], device: torch.device) -> JoinedGraph:
+def _frozen(topology: Topology, edges: Edges, offsets: list[list[int]]) -> JoinedGraph:
     """Shifting the ids keeps their order, so nothing is sorted again."""
-    starts, index = topology.edge_starts, topology.index.clone()
+    starts, count = topology.edge_starts, topology.num_edges
     shifts = [[row[side] for row in offsets] for side in (SRC, DST)]
-    table = upload([*shifts, [stop - start for start, stop in pairwise(starts)]], device)
-    edge_type = torch.repeat_interleave(table[2].long(), output_size=starts[-1])
-    for side in (SRC, DST) if starts[-1] else ():
-        nodes = index[side, NODE, : topology.starts[side][-1]]
-        nodes += table[side].index_select(0, topology.slot_relations(side))
+    sizes = [stop - start for start, stop in pairwise(starts)]
+    # What is added to the topology's index and to the pairs, and then the types, as runs.
+    runs: list[tuple[int, int]] = []
+    for slots, own in zip(topology.starts, shifts):  # A side's first row has its slots' nodes.
+        runs += zip(own, [stop - start for start, stop in pairwise(slots)])
+        runs.append((0, 4 * (count + 1) - slots[-1]))
+    runs += [*zip(shifts[SRC], sizes), *zip(shifts[DST], sizes), *enumerate(sizes)]
+    values, lengths = upload(list(zip(*runs)), topology.index.device)
+    total = [8 * (count + 1), 2 * count, count]
+    added = values.repeat_interleave(lengths, output_size=sum(total)).split_with_sizes(total)
+    parts = [adjacency.pairs() for adjacency in Wiring(edges.wires).adjacencies(edges.tensors)]
+    pairs = torch.cat(parts, 1) + added[1].view(2, count)
     bounds = [
         [bound and bound + shift for bound, shift in zip(*rows)]
         for rows in zip(topology.bounds, shifts)
     ]
+    index = topology.index + added[0].view(2, 4, -1)
     shifted = Topology(index, starts, topology.starts, bounds, topology.longest)
-    graph = JoinedGraph(
-        shifted.pairs() if starts[-1] else no_edges(device), edge_type, len(offsets)
-    )
-    graph.freeze(Sorted(graph.pairs, edge_type, shifted))
+    graph = JoinedGraph(pairs, added[2].long(), len(offsets))
+    graph.freeze(Sorted(pairs, graph.edge_type, shifted))
     return graph

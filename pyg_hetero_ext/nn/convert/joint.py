@@ -17,7 +17,7 @@ from pyg_hetero_ext.nn.blocks import kept_rows
 from pyg_hetero_ext.nn.convert.emitter import Emitter
 from pyg_hetero_ext.nn.convert.joined_graph import JoinedGraph, join, spans_of
 from pyg_hetero_ext.nn.convert.program import EDGE, GRAPH, NODE, Step, map_steps
-from pyg_hetero_ext.nn.convert.runtime import Run, at
+from pyg_hetero_ext.nn.convert.runtime import Run, at, with_attention
 from pyg_hetero_ext.nn.convert.tracer import trim_edges
 
 ALIGN = "align_lin__"  # With an argument's name, the module that gives its types one width.
@@ -53,7 +53,8 @@ class JointEmitter(Emitter):
         if _runs_by_type(step) and step.level != GRAPH:
             split = [f"{operand} = run.parts({operand})" for operand in typed]
             lines = [f"given = {operands}", *split, *super().each_type(step, name)]
-            return [*lines, f"{name} = run.from_parts({name}, given)", "given = None"]
+            lines += [f"{name} = run.from_parts({name}, given)", "given = None"]
+            return lines + [f"run.nodes = {name}.counts"] * (step.level == NODE)
 
         def read(source: Step) -> str:
             return f"u{source.number}" if source.level == GRAPH else f"run.whole(u{source.number})"
@@ -72,7 +73,7 @@ def _is_edges(value: Any) -> bool:
     if not isinstance(value, Tensor):
         return isinstance(value, (Plan, SparseTensor))
     is_pairs = value.dim() == 2 and value.size(0) == 2
-    return is_pairs and value.dtype in (torch.long, torch.int) and value.layout == torch.strided
+    return value.layout != torch.strided or (is_pairs and value.dtype in (torch.long, torch.int))
 
 
 def _axis_with(x: Any, counts: Counts) -> int | None:
@@ -80,7 +81,7 @@ def _axis_with(x: Any, counts: Counts) -> int | None:
     if not isinstance(x, Tensor) or x.dim() == 0:
         return None
     total = sum(counts.values())
-    for axis in (1, 0) if _is_edges(x) else (_row_axis(x), 0):
+    for axis in (1, 0) if _is_edges(x) and x.layout == torch.strided else (_row_axis(x), 0):
         if x.size(axis) == total:
             return axis
     return None
@@ -113,7 +114,7 @@ class JointRun(Run):
     def __init__(self, model: Any, aggr: str, inputs: dict[str, Any]) -> None:
         super().__init__(model, aggr, inputs)
         self.edge_types = model._conversion.edge_types
-        self.nodes: Counts = {}  # The rows of the first node-level input.
+        self.nodes: Counts = {}  # The rows of the first node-level input, after any trimming.
         self.device: Any = None
 
     def read(self, step: Step, height: int | None) -> Any:
@@ -196,33 +197,35 @@ class JointRun(Run):
         return found
 
     def convolve(self, step: Step, values: tuple[Any, ...], height: int | None) -> Any:
-        conv, given = at(self.model, step.target), dict(zip(step.inputs, values))
+        conv = at(self.model, step.target)
+        given = {source.number: value for source, value in zip(step.inputs, values)}
         assert step.adjacency is not None
-        plans = None if height is None else given[step.adjacency]
-        edges = given[step.adjacency] if plans is None else Joint(plans)
-        nodes = {source: value for source, value in given.items() if source.level == NODE}
+        plans = None if height is None else given[step.adjacency.number]
+        edges = given[step.adjacency.number] if plans is None else Joint(plans)
+        nodes = {s.number: given[s.number] for s in step.inputs if s.level == NODE}
         sources = next(iter(nodes.values())).counts if nodes else self.nodes
         # A layer's own self-loops need one numbering of the nodes at both ends.
         is_cut = height is not None and not getattr(conv.convs[0], "add_self_loops", False)
         own = nodes
         if height is not None and is_cut:
-            own = {source: self.shrink(x, height + 1, height) for source, x in nodes.items()}
+            own = {number: self.shrink(x, height + 1, height) for number, x in nodes.items()}
         targets = next(iter(own.values())).counts if own else sources
         graph, counts = self._graph(edges, sources, targets)
 
         def operand(source: Step) -> Any:
-            value = given[source]
+            value = given[source.number]
             if source is step.adjacency or source.level == GRAPH:
                 return graph.pairs if source is step.adjacency else value
             if source.level == EDGE:
                 return self._of_edges(step, value, counts, plans)
-            return self.whole(value) if plans is None else (self.whole(value), own[source].whole)
+            x = self.whole(value)
+            return x if plans is None else (x, own[source.number].whole)
 
         args, kwargs = map_steps((step.args, step.kwargs), operand)
         out = conv(graph, self._mask(graph, counts), plans is not None, *args, **kwargs)
         self.batching[step.target] = conv.report
         if step.has_attention:
-            out, (pairs, alpha) = out
+            out, (pairs, alpha) = with_attention(step, out)
             self.attention[step.number] = self._by_type(step, graph, counts, sources, pairs, alpha)
         out = Joint(None, out, targets)
         return out if height is None or is_cut else self.shrink(out, height + 1, height)

@@ -35,6 +35,15 @@ def ends(value: dict[Any, Any], edge_type: Any) -> Any:
     return value.get(src) if src == dst else (value.get(src), value.get(dst))
 
 
+def with_attention(step: Step, out: Any) -> tuple[Any, Any]:
+    if not isinstance(out, tuple) or len(out) != 2:
+        raise TypeError(
+            f"{step.target} gets return_attention_weights=True, so it must return "
+            f"(features, weights); got a {type(out).__name__}"
+        )
+    return out
+
+
 class Run:
     """One call of a converted model."""
 
@@ -117,9 +126,9 @@ class Run:
         if not torch.compiler.is_compiling():
             self.batching[step.target] = schedule.report
         if step.has_attention:
-            pairs = outputs.items()
-            self.attention[step.number] = {kinds[0]: out[1] for (_, kinds), out in pairs}
-            outputs = {key: out[0] for key, out in pairs}
+            pairs = {key: with_attention(step, out) for key, out in outputs.items()}
+            self.attention[step.number] = {key[1][0]: out[1] for key, out in pairs.items()}
+            outputs = {key: out[0] for key, out in pairs.items()}
         if self.aggr != "semantic":
             return merge_by_type(outputs, self.aggr, pairwise=True)
         merged, weights = {}, self.semantic_weights.setdefault(step.target, {})

@@ -72,7 +72,7 @@ class Forwarded(Exception):
         self.parameters = parameters
 
 
-class _Symbol(fx.Proxy):
+class _Proxy(fx.Proxy):
     def __setitem__(self, key: Any, value: Any) -> None:
         self.tracer.create_proxy("call_function", operator.setitem, (self, key, value), {})
 
@@ -109,7 +109,7 @@ class _Tracer(fx.Tracer):
         self.probes: list[Any] = []
 
     def proxy(self, node: fx.Node) -> fx.Proxy:
-        return _Symbol(node, self)
+        return _Proxy(node, self)
 
     def is_leaf_module(self, m: Module, module_qualified_name: str) -> bool:
         return is_leaf(m)
@@ -119,14 +119,14 @@ class _Tracer(fx.Tracer):
             return forward(*args, **kwargs)
         if isinstance(m, TrimToLayer):
             return self._trim(*args, **kwargs)
-        signature, first = inspect.signature(m.forward), len(args) - len(self.probes)
+        first = len(args) - len(self.probes)
         if self.probes and first >= 0 and all(map(operator.is_, args[first:], self.probes)):
-            parameters = list(signature.parameters.values())
+            parameters = list(inspect.signature(m.forward).parameters.values())
             if all(parameter.kind != parameter.VAR_POSITIONAL for parameter in parameters):
                 raise Forwarded([p for p in parameters[first:] if p.name not in kwargs])
         out = super().call_module(m, forward, args, kwargs)
         if isinstance(m, MessagePassing):
-            given = signature.bind(*args, **kwargs).arguments
+            given = {**inspect.signature(m.forward).bind(*args, **kwargs).arguments, **kwargs}
             if given.get("return_attention_weights") is True:  # Its results lie at two levels.
                 return out, self.create_proxy("call_function", attention_of, (out,), {})
         return out

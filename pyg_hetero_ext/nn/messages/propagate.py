@@ -197,7 +197,7 @@ def _run_deferred(
 def weighted_sum(
     edges: Adjacency, x: Tensor, weight: Tensor | None, num_rows: int, is_mean: bool
 ) -> Tensor:
-    """For each destination, the sum or mean of its sources' ``x`` times ``weight`` [edges, heads]."""
+    """Each destination's sum or mean of its sources' ``x`` times ``weight`` [edges, heads]."""
     wire = ("edge_index", 0, 1, edges.flip, False, False)
     spec = ("weighted_sum", (wire,), x.size(1), 0 if weight is None else weight.size(1), is_mean)
     operands = [x] if weight is None else [x, weight]
