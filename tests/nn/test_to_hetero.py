@@ -36,6 +36,7 @@ LAYERS = {
     "our_rgcn": lambda: ours.RGCNConv(-1, 6, 1, num_blocks=2, norm="sym"),
     "sage_max": lambda: pyg.SAGEConv(6, 6, "max"),
     "transformer": lambda: pyg.TransformerConv(6, 6),
+    "no_rule": lambda: pyg.ResGatedGraphConv(6, 6),
 }
 ONE_TYPE = (["a"], [("a", "x", "a"), ("a", "y", "a")])
 
@@ -74,7 +75,7 @@ def assert_same_conversion(model, *args, metadata=METADATA, aggr="sum", **kwargs
 def test_layers_equal_pyg(device, layer, aggr):
     model = assert_same_conversion(Net(layer), *hetero_graph(), aggr=aggr, device=device)
     assert ("5 of 5 edge types batched" in model.batching_report()) == (
-        layer not in ("sage_max", "transformer")
+        layer not in ("sage_max", "no_rule")
     )
 
 
@@ -228,7 +229,7 @@ def test_gcn_and_gat_on_bipartite_relations(hooked, shared):
             assert_close(out["b"], plain((x["a"], x["b"]), edges[across]))
 
 
-@pytest.mark.parametrize("layer", ["sage", "gat", "transformer"])
+@pytest.mark.parametrize("layer", ["sage", "gat", "transformer", "no_rule"])
 def test_absent_equals_empty_and_typos_are_caught(layer):
     (x, edges), kind = hetero_graph(), ("c", "to", "a")
     model = to_hetero(Net(layer), METADATA, "mean").double()
@@ -240,7 +241,7 @@ def test_absent_equals_empty_and_typos_are_caught(layer):
         model(x, edges | extra)
 
 
-@pytest.mark.parametrize("layer", ["sage", "graph", "gat", "our_rgcn", "transformer"])
+@pytest.mark.parametrize("layer", ["sage", "graph", "gat", "our_rgcn", "transformer", "no_rule"])
 def test_an_absent_source_type_equals_an_empty_one(layer):
     x, edges = hetero_graph(sizes={"a": 13, "b": 9, "c": 0})
     model = to_hetero(Net(layer), METADATA, "mean").double()
@@ -531,7 +532,7 @@ def test_bad_arguments():
 @pytest.mark.parametrize("aggr", ["sum", "mean", "min", "max", "cat", None])
 def test_hetero_conv_equals_pyg(device, aggr):
     def build(wrapper):
-        layers = ["sage", "graph", "gat", "transformer", "graph_mean"]
+        layers = ["sage", "graph", "gat", "no_rule", "graph_mean"]
         return wrapper({kind: LAYERS[name]() for kind, name in zip(METADATA[1], layers)}, aggr)
 
     (x, edges), pair = hetero_graph(), [build(ours.HeteroConv), build(pyg.HeteroConv)]

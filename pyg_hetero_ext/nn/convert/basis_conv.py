@@ -1,8 +1,6 @@
 """A convolution as a sum of bases: copies that each weigh their messages by edge type."""
 
-import contextlib
 import copy
-from collections.abc import Iterator
 from functools import partial
 from types import MethodType
 from typing import Any
@@ -67,8 +65,11 @@ class HeteroBasisConv(Module):
             self._note(BATCHED)
             return sum(shared[1:], shared[0])
         for basis, scale in zip(convs, scales.unbind()):
-            with _weighing(basis, graph, scale):
-                outputs.append(basis(*args, **kwargs))
+            if torch.compiler.is_compiling():
+                outputs.append(_call_weighed(basis, graph, scale, args, kwargs))
+                continue
+            with fusing(basis):
+                outputs.append(_call_weighed(basis, graph, scale, args, kwargs))
         if not torch.compiler.is_compiling():
             self._note(f"run one by one: {linear} (messages {last_report(self.convs[0])})")
         if isinstance(outputs[0], Tensor):
@@ -85,9 +86,8 @@ class HeteroBasisConv(Module):
         return f"HeteroBasisConv(num_relations={self.num_relations}, num_bases={self.num_bases})"
 
 
-@contextlib.contextmanager
-def _weighing(conv: Any, graph: JoinedGraph, scale: Tensor) -> Iterator[None]:
-    """Multiplies the layer's messages by ``scale``, in a way that ``propagate`` can still fuse."""
+def _call_weighed(conv: Any, graph: JoinedGraph, scale: Tensor, args: Any, kwargs: Any) -> Any:
+    """Calls the layer with its messages times ``scale``, in a way that can still be fused."""
     factors = [scale]
 
     def propagate(_: Any, edge_index: Any, *args: Any, **kwargs: Any) -> Any:
@@ -104,21 +104,19 @@ def _weighing(conv: Any, graph: JoinedGraph, scale: Tensor) -> Iterator[None]:
     def message(*args: Any, **kwargs: Any) -> Tensor:
         return weighed(plain_message(*args, **kwargs))
 
-    is_eager = not torch.compiler.is_compiling()
-    with fusing(conv) if is_eager else contextlib.nullcontext():
-        plain_propagate, plain_message, state = conv.propagate, conv.message, conv.__dict__
-        bound = MethodType(propagate, conv) if is_eager else partial(propagate, conv)
-        # Pieces of the edges would each need their piece of the scale.
-        changes: dict[str, Any] = {"propagate": bound, "edgewise": None}
-        if hooks := conv._message_forward_hooks:  # As in PyG, these see the messages first.
-            changes["_message_forward_hooks"] = {**hooks, None: lambda *given: weighed(given[2])}
-        else:
-            changes["message"] = message
-        before = {name: state[name] for name in changes if name in state}
-        state.update(changes)
-        try:
-            yield
-        finally:
-            for name in changes:
-                state.pop(name, None)
-            state.update(before)
+    plain_propagate, plain_message, state = conv.propagate, conv.message, conv.__dict__
+    bind: Any = partial if torch.compiler.is_compiling() else MethodType
+    # Pieces of the edges would each need their piece of the scale.
+    changes: dict[str, Any] = {"propagate": bind(propagate, conv), "edgewise": None}
+    if hooks := conv._message_forward_hooks:  # As in PyG, these see the messages first.
+        changes["_message_forward_hooks"] = {**hooks, None: lambda *given: weighed(given[2])}
+    else:
+        changes["message"] = message
+    before = {name: state[name] for name in changes if name in state}
+    state.update(changes)
+    try:
+        return conv(*args, **kwargs)
+    finally:
+        for name in changes:
+            state.pop(name, None)
+        state.update(before)
