@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 from torch_geometric.typing import WITH_PYG_LIB, WITH_SEGMM, WITH_TORCH_SPARSE
 
-from benchmarks import batches, graphs, layers, sampled, subclasses
-from benchmarks.report import BLOCKS, PLANS
+from benchmarks import batches, graphs, layers, sampled, subclasses, zoo
+from benchmarks.report import BLOCKS, DENSE, PLANS
 from benchmarks.steps import han_for_dgl, training_step
 
 # Title, graph, widths (none for no features) and options.
@@ -34,6 +34,7 @@ class Case(NamedTuple):
     captured: bool = False  # in bfloat16, each contender replaying a CUDA graph
     for_dgl: Callable | None = None  # makes the task of dgl_peer
     apart: tuple[str, ...] = ()  # contenders with another result, checked against each other
+    seconds: float | None = None  # of timing per contender, if not the device's default
 
 
 def _bind(function, *arguments):
@@ -213,6 +214,24 @@ def _subclass(name, load, edges):
     return Case("subclasses", f"{name}, {edges:,} edges", build, ["ours", *peers], edges > 5000)
 
 
+def _zoo():
+    def case(title, build, weigh, extra=()):
+        return Case("zoo", title, build, ["ours", "PyG", *extra], weigh, apart=extra, seconds=0.2)
+
+    large = ["DBLP", "synthetic hubs", *["like mag, 64 seeds"] * WITH_PYG_LIB]
+    rows = [
+        *product(zoo.TYPED, [*large, "60 edges"]),
+        *product(zoo.WITH_EDGE_FEATURES, ["32 small graphs"]),
+        *product(zoo.ALONE, [*large, "60 edges"]),
+    ]
+    cases = [case(", ".join(row), _bind(zoo.step, *row), row[1] in large) for row in rows]
+    for (size, types), order in product(((100, 4), (50_000, 16)), ("sorted", "unsorted", "new")):
+        build = _bind(zoo.hetero_linear, size, types, order == "sorted", order == "new")
+        title = f"HeteroLinear, {size:,} rows, {types} {order.replace('new', 'new unsorted')} types"
+        cases.append(case(title, build, size > 100 and order != "new", (DENSE,)))
+    return cases
+
+
 def cpu_cases():
     cases = [_rgcn(False, "rgcn", title, _real(name), *rest) for title, name, *rest in RGCN_ROWS]
     many = partial(graphs.synthetic_schema, 10, 200, 1000, 1000, 64)
@@ -231,6 +250,7 @@ def cpu_cases():
         *_small(),
         *_sampled(),
         *_subclasses(),
+        *_zoo(),
     ]
     for millions in (0.5, 1, 2, 5):
         load = partial(graphs.synthetic, int(millions * 50_000), int(millions * 1e6), 20, True)

@@ -106,27 +106,28 @@ def relation_sizes(name):
     )
 
 
-def dblp():
+def dblp(dense=True):
     data = HeteroData(_load("DBLP"))
-    for kind in ("paper", "author"):
+    for kind in ("paper", "author") if dense else ():
         data[kind].x = data[kind].x.to_dense()
     return Task("dblp", data, "author", METAPATHS["author"])
+
+
+def _draw(count, size, hubs, generator):
+    uniform = torch.rand(size, generator=generator, dtype=torch.float64)
+    ranks = (uniform ** (5 if hubs else 1) * count).long()
+    return torch.randperm(count, generator=generator)[ranks]
 
 
 @cache
 def synthetic(nodes, edges, relations, hubs=False):
     """With ``hubs``, node and relation frequencies follow power laws."""
     generator = torch.Generator().manual_seed(0)
-
-    def draw(count):
-        uniform = torch.rand(edges, generator=generator, dtype=torch.float64)
-        ranks = (uniform ** (5 if hubs else 1) * count).long()
-        return torch.randperm(count, generator=generator)[ranks]
-
-    return _sorted(torch.stack([draw(nodes), draw(nodes)]), draw(relations), nodes, relations)
+    src, dst, types = (_draw(count, edges, hubs, generator) for count in (nodes, nodes, relations))
+    return _sorted(torch.stack([src, dst]), types, nodes, relations)
 
 
-def synthetic_schema(node_types, edge_types, nodes, edges, width, density=1):
+def synthetic_schema(node_types, edge_types, nodes, edges, width, density=1, hubs=False):
     generator, data = torch.Generator().manual_seed(0), HeteroData()
     for kind in range(node_types):
         data[f"n{kind}"].x = torch.randn(nodes, width, generator=generator)
@@ -135,6 +136,8 @@ def synthetic_schema(node_types, edge_types, nodes, edges, width, density=1):
     for at in range(edge_types):
         src = int(torch.randint(node_types, (), generator=generator))
         index = torch.randint(nodes, (2, edges), generator=generator)
+        if hubs:
+            index = torch.stack([_draw(nodes, edges, True, generator) for _ in range(2)])
         data[f"n{src}", f"r{at}", f"n{at % node_types}"].edge_index = index
     data["n0"].y = torch.randint(4, (nodes,), generator=generator)
     data["n0"].train_mask = torch.arange(nodes) % 2 == 0

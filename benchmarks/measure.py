@@ -70,6 +70,13 @@ def difference(found, reference):
     return float(torch.tensor(errors).max())
 
 
+def _gradient_for(trial):
+    """That of the output, for a step that has a backward pass but no loss."""
+    if trial.labels or trial.inference:
+        return None
+    return torch.randn_like(trial.forward().detach())
+
+
 def make_step(trial, grad, captured=False):
     model = trial.model.train(not trial.inference)
     if trial.inference:
@@ -111,7 +118,7 @@ def milliseconds(step, device, seconds):
         return (time.perf_counter() - start) / count
 
     first = timed(1)
-    once = first if first > 2 else timed(2)
+    once = first if first > 2 or (first > seconds and device.type == "cpu") else timed(2)
     count = max(round(seconds / 15 / once), 1)
     batches = max(min(round(seconds / once / count), 15), 3)
     return 1000 * statistics.median(timed(count) for _ in range(batches))
@@ -130,7 +137,7 @@ def weigh(build, device, dtype):
         libc = ctypes.CDLL("libc.so.6")
         libc.mallopt(-3, 2**16)  # M_MMAP_THRESHOLD: freed tensors go straight back to the system.
     trial = build(device, dtype)
-    grad = torch.randn_like(trial.forward().detach())
+    grad = _gradient_for(trial)
     make_step(trial, grad)()  # Loads the kernels.
     trial = build(device, dtype)
     step = make_step(trial, grad)
@@ -158,10 +165,7 @@ def measure(build, device, dtype, reference, seconds, captured):
         if dtype == torch.float32:  # Peers that add in bfloat16 lose hubs' sums, but are timed.
             return {"failure": f"results differ by {figures['error']:.1e}"}, None
     if seconds:
-        grad = None
-        if not (trial.labels or trial.inference):
-            grad = torch.randn_like(trial.forward().detach())
-        step = make_step(trial, grad, captured)
+        step = make_step(trial, _gradient_for(trial), captured)
         figures["ms"] = milliseconds(step, device, seconds)
         if device.type == "cuda" and not captured:
             with torch.autograd.set_multithreading_enabled(False):

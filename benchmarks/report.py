@@ -8,12 +8,14 @@ from pathlib import Path
 
 # Contenders on mini-batches that compute only what reaches the seeds. They get their own columns.
 PLANS, BLOCKS = "ours, layer_plans", "PyG, blocks"
+# One weight for all rows: no peer, but a measure of what types cost.
+DENSE = "dense matmul"
 
 
 def _best(row, key):
     """The peer with the least ``key``, and that value."""
     peers = {n: f[key] for n, f in row["figures"].items() if key in f and not n.startswith("ours")}
-    peers.pop(BLOCKS, None)
+    peers = {name: value for name, value in peers.items() if name not in (BLOCKS, DENSE)}
     return min(peers.items(), key=lambda item: item[1], default=None)
 
 
@@ -41,6 +43,9 @@ def _cells(row):
     if "ms" in plans and "ms" in blocks:
         cells["PyG on blocks, ms"] = _number(blocks["ms"])
         cells["plans over blocks"] = f"{blocks['ms'] / plans['ms']:.1f}x"
+    if "ms" in ours and "ms" in (dense := row["figures"].get(DENSE, {})):
+        cells["dense matmul, ms"] = _number(dense["ms"])
+        cells["ours / dense"] = f"{ours['ms'] / dense['ms']:.2f}"
     if one_thread := speedup(row, "one_thread_ms"):
         cells["on one thread"] = f"{one_thread:.1f}x"
     if row["floor_ms"] and "ms" in ours:

@@ -21,6 +21,8 @@ from benchmarks import dgl_peer, graphs, report
 from benchmarks.cases import SUITES
 from benchmarks.measure import ceilings, guarded, measure, weigh
 
+_NOT_WEIGHED = ("DGL", report.BLOCKS, report.DENSE)
+
 
 def _setup(device, threads):
     warnings.simplefilter("ignore")
@@ -124,7 +126,6 @@ def main():
     args.suite = args.suite or args.device
     cuda = args.device == "cuda"
     args.dtypes = [torch.float32, torch.bfloat16] if cuda else [torch.float32]
-    seconds = args.seconds or (0.15 if cuda else 1.5)
     cases, workers = SUITES[args.suite](), Workers(args)
     chosen = {
         index: [
@@ -147,6 +148,7 @@ def main():
     for dtype in args.dtypes:
         for index, names in chosen.items():
             case, figures = cases[index], {}
+            seconds = args.seconds or case.seconds or (0.15 if cuda else 1.5)
             if case.captured and dtype != torch.bfloat16:
                 continue
             for name in names:
@@ -154,7 +156,7 @@ def main():
                 reference = references.get(key)  # the first contender's, in float32
                 figures[name], found = workers.run(_contend, index, dtype, seconds, name, reference)
                 references[key] = reference or found
-                if case.weigh and "ms" in figures[name] and name not in ("DGL", report.BLOCKS):
+                if case.weigh and "ms" in figures[name] and name not in _NOT_WEIGHED:
                     figures[name] |= workers.run(_weigh, index, dtype, name)[0]
             row = {"group": case.group, "title": case.title, "dtype": str(dtype)[6:]}
             results["rows"].append(

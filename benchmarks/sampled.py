@@ -14,7 +14,7 @@ from pyg_hetero_ext import nn as ours
 WIDTH, HEADS, LAYERS, CLASSES = 128, 4, 2, 32
 
 
-class _Homogeneous(torch.nn.Module):
+class Homogeneous(torch.nn.Module):
     def __init__(self, make):
         super().__init__()
         self.convs = torch.nn.ModuleList(make() for _ in range(LAYERS))
@@ -25,7 +25,7 @@ class _Homogeneous(torch.nn.Module):
         return x
 
 
-class _Stack(_Homogeneous):
+class Stack(Homogeneous):
     """Layers on dicts. ``edges`` is one dict for all of them, or a list with one for each."""
 
     def forward(self, x, edges):
@@ -44,10 +44,10 @@ def _gat():
 
 def _encoder(library, name, metadata):
     if name == "HAN":
-        return _Stack(lambda: library.HANConv(WIDTH, WIDTH, metadata, HEADS))
+        return Stack(lambda: library.HANConv(WIDTH, WIDTH, metadata, HEADS))
     if name == "HeteroConv":
-        return _Stack(lambda: library.HeteroConv({kind: _sage() for kind in metadata[1]}))
-    return library.to_hetero(_Homogeneous(_gat if name == "GAT" else _sage), metadata)
+        return Stack(lambda: library.HeteroConv({kind: _sage() for kind in metadata[1]}))
+    return library.to_hetero(Homogeneous(_gat if name == "GAT" else _sage), metadata)
 
 
 def _converted_block(convs, x, kind, rows, edges):
@@ -86,7 +86,7 @@ def _on_blocks(encoder, x, edges, batch):
     return x
 
 
-def _logits(head, z, batch, size):
+def logits(head, z, batch, size):
     """Of the pairs, the graphs or the seed nodes, whichever the batch has."""
     if "pairs" in batch:
         src, dst = (z[kind][ids] for kind, ids in zip(batches.WRITES[::2], batch["pairs"]))
@@ -119,7 +119,7 @@ def step(contender, sample, size, name, inference, device, dtype):
         if contender == PLANS:
             edges = ours.layer_plans(edges, seeds=batch["seeds"], num_layers=LAYERS)
         z = _on_blocks(encoder, x, edges, batch) if contender == BLOCKS else encoder(x, edges)
-        return _logits(head, z, batch, size)
+        return logits(head, z, batch, size)
 
     ids = torch.arange(rows, device=device)
     return Trial(model, forward, labels=(ids, ids % classes), inference=inference)
