@@ -35,7 +35,7 @@ def test_synthetic_classes_are_learned_only_through_the_edges():
     assert train(make_recipe("rgcn", task), epochs=20, progress=False).test_accuracy < 0.33
 
 
-@pytest.mark.parametrize("model", ["han", "han-metapaths", "gat", "sage"])
+@pytest.mark.parametrize("model", ["han", "han-metapaths", "gat", "sage", "hgt"])
 def test_every_model_learns_and_plots(capsys, tmp_path, model):
     pytest.importorskip("sklearn")
     _, result = run(capsys, "train", "--model", model, "--epochs", "50", "--plot", str(tmp_path))
@@ -51,7 +51,8 @@ def first_batch(recipe, seeds, fanout, num_workers=0):
 
 @needs("pyg_lib")
 @pytest.mark.parametrize(
-    ("name", "options"), [("rgcn", {}), ("rgcn", {"norm": "sym"}), ("gat", {}), ("sage", {})]
+    ("name", "options"),
+    [("rgcn", {}), ("rgcn", {"norm": "sym"}), ("gat", {}), ("sage", {}), ("hgt", {})],
 )
 def test_a_workers_plans_give_the_seeds_rows_of_the_full_graph(name, options):
     recipe, seeds = make_recipe(name, load_task("synthetic"), **options), torch.tensor([9, 2, 700])

@@ -14,7 +14,7 @@ from torch_geometric.data import HeteroData
 from torch_geometric.nn import GATConv, Linear, SAGEConv
 
 from pyg_hetero_ext.experiments.datasets import ENTITY_EDGES, Task
-from pyg_hetero_ext.nn import HeteroRGCNConv, NodeEncoder, RGCNConv, layer_targets
+from pyg_hetero_ext.nn import HeteroRGCNConv, HGTConv, NodeEncoder, RGCNConv, layer_targets
 
 
 def _edges_by_layer(data: HeteroData, num_layers: int) -> list[Any]:
@@ -53,6 +53,37 @@ class RGCN(Module):
         for conv, edges in zip(self.convs, _edges_by_layer(data, len(self.convs))):
             x = {kind: h.relu() for kind, h in conv(x, edges, weights).items()}
         return self.head(F.dropout(x[self.target], self.dropout, self.training))
+
+
+class HGT(Module):
+    """A ``NodeEncoder``, HGT layers and a linear head, with a layer norm and dropout between."""
+
+    def __init__(
+        self,
+        task: Task,
+        channels: int = 64,
+        heads: int = 4,
+        num_layers: int = 2,
+        dropout: float = 0.7,
+    ) -> None:
+        super().__init__()
+        metadata = task.data.metadata()
+        self.target, self.dropout = task.target, dropout
+        self.encoder = NodeEncoder(task.data, channels)
+        self.convs = ModuleList(
+            HGTConv(channels, channels, metadata, heads, targets=targets)
+            for targets in layer_targets(metadata, task.target, num_layers)
+        )
+        self.head = Linear(channels, task.num_classes)
+
+    def forward(self, data: HeteroData) -> Tensor:
+        x = self.encoder(data.x_dict, data.collect("n_id", allow_empty=True) or None)
+        for conv, edges in zip(self.convs, _edges_by_layer(data, len(self.convs))):
+            x = conv({kind: self._normalised(h) for kind, h in x.items()}, edges)
+        return self.head(self._normalised(x[self.target]))
+
+    def _normalised(self, h: Tensor) -> Tensor:
+        return F.dropout(F.layer_norm(h, h.shape[1:]), self.dropout, self.training)
 
 
 class EntityRGCN(Module):

@@ -13,7 +13,7 @@ from pyg_hetero_ext.experiments.datasets import Task
 from pyg_hetero_ext.nn import HANConv, to_hetero
 from pyg_hetero_ext.transforms import AddNamedMetaPaths, RelationalNorm
 
-MODELS = ("rgcn", "han", "han-metapaths", "gat", "sage")
+MODELS = ("rgcn", "han", "han-metapaths", "gat", "sage", "hgt")
 
 
 @dataclass
@@ -61,6 +61,8 @@ def make_recipe(name: str, task: Task, **options: Any) -> Recipe:
         raise ValueError(f"{task.name} has no features, so only the model 'rgcn' fits it")
     if name == "han-metapaths":
         return _han_metapaths(with_metapaths(task))
+    if name == "hgt":
+        return Recipe(name, task, lambda: models.HGT(task), 0.01, 0.0, 50, hops=2)
     task = with_zero_features(task)
 
     def build() -> Module:
