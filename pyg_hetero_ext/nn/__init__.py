@@ -4,7 +4,7 @@ from pyg_hetero_ext.engine.terms import AttentionTerm, LinearTerm
 from pyg_hetero_ext.graph.hops import layer_plans
 from pyg_hetero_ext.graph.plan import Plan
 from pyg_hetero_ext.nn import gin_rule  # noqa: F401
-from pyg_hetero_ext.nn.convert import HeteroModel, to_hetero
+from pyg_hetero_ext.nn.convert import HeteroModel, to_hetero, to_hetero_with_bases
 from pyg_hetero_ext.nn.fast_rgcn_conv import FastRGCNConv
 from pyg_hetero_ext.nn.gat_conv import GATConv
 from pyg_hetero_ext.nn.gatv2_conv import GATv2Conv
@@ -51,4 +51,5 @@ __all__ = [
     "layer_targets",
     "register_rule",
     "to_hetero",
+    "to_hetero_with_bases",
 ]

@@ -15,7 +15,7 @@ from pyg_hetero_ext.engine.batches import Batches, Relation, has_finish
 from pyg_hetero_ext.engine.tape import Tape
 from pyg_hetero_ext.engine.terms import LinearTerm
 from pyg_hetero_ext.graph.plan import Plan, unplanned
-from pyg_hetero_ext.nn.base import FusedConv, variant  # noqa: F401
+from pyg_hetero_ext.nn.base import FusedConv
 from pyg_hetero_ext.nn.blocks import hop_of, kept_rows
 from pyg_hetero_ext.nn.gcn_conv import BY_DEGREES, on_any_graph, on_block
 from pyg_hetero_ext.nn.hooks import has_hooks, watches_messages, watches_sums
@@ -45,9 +45,9 @@ def convolve(tape: Tape, calls: list[RelationCall], summed: bool) -> dict[Any, A
     for call in calls:
         plans = [value for value in call.of_edges if hop_of(value) is not None]
         cut = _on_block(call, plans[0]) if plans else call
-        kind, term = call.edge_type, _term(tape, cut)
+        kind, term = call.edge_type, term_of(tape, cut)
         if plans and isinstance(term, LinearTerm) and term.norm in ("sym", "gcn"):
-            raise _needs_degrees(call.conv)
+            raise needs_degrees(call.conv)
         how[kind] = term if isinstance(term, str) else BATCHED
         if isinstance(term, str):
             found[kind], tape.is_void = ((kind,), _run_alone(call, cut)), True
@@ -72,7 +72,7 @@ def describe(how: Mapping[EdgeType, str]) -> str:
     )
 
 
-def _term(tape: Tape, call: RelationCall) -> Any:
+def term_of(tape: Tape, call: RelationCall) -> Any:
     conv = call.conv
     rule = RULES.get(type(conv))
     if rule is None:
@@ -108,7 +108,7 @@ def _run_alone(call: RelationCall, cut: RelationCall) -> Any:
     if is_own and type(conv).forward.__module__.startswith("pyg_hetero_ext."):
         return conv(*call.args, **call.kwargs)
     if cut is not call and getattr(conv, "norm", None) == "sym":
-        raise _needs_degrees(conv)
+        raise needs_degrees(conv)
     args, kwargs = map(unplanned, cut.args), {name: unplanned(v) for name, v in cut.kwargs.items()}
     run = conv
     if isinstance(conv, BY_DEGREES) and (cut is not call or call.edge_type[0] != call.edge_type[2]):
@@ -119,7 +119,7 @@ def _run_alone(call: RelationCall, cut: RelationCall) -> Any:
         return run(*args, **kwargs)
 
 
-def _needs_degrees(conv: Module) -> ValueError:
+def needs_degrees(conv: Module) -> ValueError:
     return ValueError(
         f"{type(conv).__name__} counts its sources' edges, most of which a layer plan leaves out: "
         "pass the batch's edges, or compute the coefficients first and pass them as edge weights"

@@ -343,9 +343,7 @@ def test_an_error_in_message_is_the_users():
         Faulty().propagate(random_edges(9, 9, E), x=torch.ones(9, 3))
 
 
-@pytest.mark.parametrize(
-    "make", [lambda: pyg.SimpleConv(), lambda: pyg.MFConv(6, 6, 2)]
-)
+@pytest.mark.parametrize("make", [lambda: pyg.SimpleConv(), lambda: pyg.MFConv(6, 6, 2)])
 def test_layers_on_pygs_base_class_gain_unchanged(make):
     ours, theirs = (library.to_hetero(Stack(make()), METADATA) for library in (nn, pyg))
     assert_same_model(ours, theirs, *hetero_graph())

@@ -126,6 +126,10 @@ def converted(conv, norm, aggr="sum", metadata=MIXED):
     return lambda library: library.to_hetero(Network(conv, norm), metadata, aggr)
 
 
+def with_bases(conv, norm, in_channels=None):
+    return lambda library: library.to_hetero_with_bases(Network(conv, norm), MIXED, 3, in_channels)
+
+
 def gated(width, declared=None):
     """A user's own layer, with a gate for each edge or for each channel."""
 
@@ -268,6 +272,11 @@ CASES = {
     "own_score": Case(own_score, plain_graph, False),
     "own_han_message": Case(own_han_message, mixed_widths),
     "hetero_without_a_rule": Case(hetero_conv([without_a_rule], "sum", 2), typed_graph),
+    "bases_sage": Case(with_bases(sage, LayerNorm, {"x": 5}), mixed_widths, False),
+    "bases_gcn": Case(
+        with_bases(lambda: pyg.GCNConv(-1, 4, add_self_loops=False), LayerNorm), typed_graph, False
+    ),
+    "bases_one_by_one": Case(with_bases(sage_max, LayerNorm), typed_graph, False),
     "converted_sage": Case(converted(sage, BatchNorm1d), mixed_widths),
     "converted_gat": Case(converted(gat, LayerNorm, "mean"), typed_graph),
     "converted_gcn": Case(

@@ -18,7 +18,7 @@ from pyg_hetero_ext.engine.terms import LinearTerm
 from pyg_hetero_ext.graph.formats import Adjacency, read_adjacency
 from pyg_hetero_ext.kernels.jobs import DST_NODES, SRC_NODES
 from pyg_hetero_ext.nn.convert.joined_graph import JoinedGraph
-from pyg_hetero_ext.nn.relations import RelationCall, _needs_degrees, _term
+from pyg_hetero_ext.nn.relations import RelationCall, needs_degrees, term_of
 from pyg_hetero_ext.nn.rules import RULES, not_matrices, pair
 from pyg_hetero_ext.tracing import is_traced
 
@@ -97,11 +97,11 @@ def _terms(
     """The bases' terms if they differ in nothing but their parameters, or why they are not so."""
     terms = []
     for conv in convs:
-        term = _term(tape, RelationCall(None, conv, args, kwargs, []))
+        term = term_of(tape, RelationCall(None, conv, args, kwargs, []))
         if not isinstance(term, LinearTerm):
             return term if isinstance(term, str) else "it has attention"
         if is_block and term.norm in ("sym", "gcn"):
-            raise _needs_degrees(conv)
+            raise needs_degrees(conv)
         if term.weight is None or term.weight.dim() != 2 or term.finish is not None:
             return "it does more than multiply by a matrix"
         if term.norm == "sym" or (term.self_loops and term.x_src is not term.x_dst):

@@ -9,13 +9,14 @@ from torch import Tensor
 from torch.nn import Module
 
 from pyg_hetero_ext.engine.tape import Tape
+from pyg_hetero_ext.nn.base import variant
 from pyg_hetero_ext.nn.blocks import destinations, first_rows, hop_of
 from pyg_hetero_ext.nn.convert.absent import without_edges
 from pyg_hetero_ext.nn.convert.program import EDGE, GRAPH, NO_RELATION, NODE, Step, map_steps
 from pyg_hetero_ext.nn.keys import TypeDict
 from pyg_hetero_ext.nn.linear import apply_each
 from pyg_hetero_ext.nn.merging import by_type, merge, merge_by_type
-from pyg_hetero_ext.nn.relations import RelationCall, convolve, variant
+from pyg_hetero_ext.nn.relations import RelationCall, convolve
 from pyg_hetero_ext.nn.schema import features_of
 
 
