@@ -21,6 +21,12 @@ class Policy:
     largest_weight: float = math.inf
     # From this many multiplications on, a lone linear layer runs on our kernels and not torch's.
     own_linear_from: float = math.inf
+    # Up to this many typed rows, and cells of their weights, copying a weight for each row costs
+    # less than an operator's call. Only the CPU checks an index at once, and adds in a fixed order.
+    tiny_rows: int = 0
+    tiny_cells: int = 2**13
+    # For fewer linear layers, a call of torch's for each costs less than one of ours for all.
+    one_call_from: int = 6
     # From this many elements on, a user's messages are fused; fewer are faster to store.
     fuse_messages_from: int = 2**17
     # Messages that are declared edgewise are made about this many elements at a time.
@@ -47,6 +53,7 @@ NUMBA = Policy(
     compare_apart_from=2**16,
     largest_weight=2**19,
     own_linear_from=2**22,
+    tiny_rows=64,
     piece_elements=2**19,
 )
 TRITON = Policy(64, 4096, alone_from=2**22)

@@ -112,6 +112,7 @@ REGIMES = {
         "max_density": 1,
         "compare_apart_from": 1,
         "own_linear_from": 1,
+        "tiny_rows": 0,
         "task_work": 16,
         "own_buffer_from": 1,
         "huge_pages_from": 1,

@@ -101,10 +101,12 @@ def hetero_conv(make):
     [
         (hetero_conv(partial(pyg.SAGEConv, 16, 16)), 1),
         (hetero_conv(partial(pyg.GATConv, (16, 16), 8, 2, add_self_loops=False)), 1),
+        (hetero_conv(partial(pyg.GATv2Conv, 16, 8, 2, add_self_loops=False)), 1),
+        (hetero_conv(partial(pyg.TransformerConv, 16, 8, 2)), 1),
         (partial(ours.HeteroRGCNConv, 16, 16), 1),
         (partial(ours.HANConv, 16, 16, heads=2), 4),
     ],
-    ids=["SAGE", "GAT", "R-GCN", "HAN"],
+    ids=["SAGE", "GAT", "GATv2", "transformer", "R-GCN", "HAN"],
 )
 def test_a_layers_calls_and_nodes_do_not_grow_with_the_types(make, nodes):
     few, many = (layer_counts(make, schema(*types)) for types in ((4, 16), (10, 80)))

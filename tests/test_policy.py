@@ -36,10 +36,11 @@ THRESHOLDS = [
 # The Triton back end's own are forced by the tests of its jobs.
 OF_TRITON = {"alone_from", "outer_programs", "outer_rows"}
 OF_MESSAGES = {"fuse_messages_from", "piece_elements"}  # See nn/test_messages.py.
+OF_TYPED_LINEARS = {"tiny_rows", "tiny_cells", "one_call_from"}  # See nn/test_hetero_linear.py.
 
 
 def test_no_threshold_is_left_out():
-    tested = {row[0] for row in THRESHOLDS} | OF_TRITON | OF_MESSAGES
+    tested = {row[0] for row in THRESHOLDS} | OF_TRITON | OF_MESSAGES | OF_TYPED_LINEARS
     assert tested == {f.name for f in fields(policy.Policy)}
 
 

@@ -23,9 +23,7 @@ from pyg_hetero_ext.nn.keys import TypeDict, type_keys
 from pyg_hetero_ext.nn.lazy import LazyModule, is_lazy, materialise
 from pyg_hetero_ext.nn.linear import apply_each, apply_linear
 from pyg_hetero_ext.ops.segment import typed_matmul
-
-# For fewer types, a call of torch's for each costs the host less than one call of ours for all.
-_ONE_CALL_FROM = 6
+from pyg_hetero_ext.policy import Policy
 
 
 class HeteroLinear(LazyModule, pyg.HeteroLinear):
@@ -58,7 +56,8 @@ class HeteroLinear(LazyModule, pyg.HeteroLinear):
         bias = self.bias
         if not _is_usual(x, type_vec, weight):
             check_float("x", x, weight)
-            check_index("type_vec", type_vec, weight.device)
+            check_index("type_vec", type_vec)
+            type_vec = type_vec.to(weight.device)  # PyG's HGTConv makes its types on the CPU.
             check_shape("x", x, *(x.shape[:-1] or ["rows"]), weight.size(1))
             check_shape("type_vec", type_vec, *x.shape[:-1])
             x = densify(x, "x")
@@ -138,7 +137,7 @@ class HeteroDictLinear(pyg.HeteroDictLinear):
         """Types that ``x_dict`` lacks, and keys that are no types, are left out."""
         if not isinstance(x_dict, Mapping):
             raise TypeError(f"x_dict must be a dict keyed by type, got {type(x_dict).__name__}")
-        if len(x_dict) >= _ONE_CALL_FROM:
+        if len(x_dict) >= Policy.one_call_from:
             return self._schedule.run(self, self._apply_all, [x_dict])
         return {
             kind: linear(x_dict[kind])

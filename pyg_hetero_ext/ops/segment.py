@@ -27,8 +27,6 @@ from pyg_hetero_ext.ops.linear import Linear
 from pyg_hetero_ext.ops.operator import Call, Grads
 from pyg_hetero_ext.tracing import constant, is_traced
 
-# Up to these sizes, copying a matrix for each row costs less than calling an operator.
-_TINY_ROWS, _TINY_CELLS = 64, 2**13
 _captured: set[Topology] = set()  # A CUDA graph reads their tables for as long as it is replayed.
 
 
@@ -143,10 +141,10 @@ def typed_matmul(x: Tensor, type_vec: Tensor, weight: Tensor, bias: Tensor | Non
 
 
 def _is_tiny(x: Tensor, type_vec: Tensor, weight: Tensor) -> bool:
-    """Only on the CPU does torch check an index at once, and add gradients in a fixed order."""
     rows, (_, width_in, width_out) = x.shape[0], weight.shape
-    is_small = rows <= _TINY_ROWS and 0 < rows * width_in * width_out <= _TINY_CELLS
-    return is_small and x.is_cpu and weight.itemsize >= 4 and type_vec.itemsize >= 4
+    policy = kernels.backend(x.device).POLICY
+    is_small = rows <= policy.tiny_rows and 0 < rows * width_in * width_out <= policy.tiny_cells
+    return is_small and weight.itemsize >= 4 and type_vec.itemsize >= 4
 
 
 def _by_row(x: Tensor, type_vec: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch_geometric import nn as pyg
 
+from pyg_hetero_ext import policy
 from pyg_hetero_ext.nn.hetero_linear import HeteroDictLinear, HeteroLinear
-from pyg_hetero_ext.ops import segment
 from tests.helpers import assert_close, assert_same_model, leaves, loss_of, with_grads
 
 ORDERS = pytest.mark.parametrize("in_order", [True, False], ids=["sorted", "unsorted"])
@@ -20,7 +20,7 @@ COUNTS = pytest.mark.parametrize("count", [2, 7])
 def either_way(request, monkeypatch):
     """Small inputs on both sides of the size from which the operator runs."""
     if not request.param:
-        monkeypatch.setattr(segment, "_TINY_ROWS", 0)
+        monkeypatch.setattr(policy.NUMBA, "tiny_rows", 0)
 
 
 def types_of(rows, in_order, count=4):

@@ -56,6 +56,17 @@ def plain_graph(empty, edge_dim=None, features=lambda: torch.randn(17, 6).double
     return features(), edge_index, edge_attr
 
 
+def typed_rows(empty, order=lambda types: types):
+    types = torch.randint(int(empty), 4, (70,))
+    return torch.randn(70, 6).double(), order(types)
+
+
+def many_types(empty):
+    """Enough types to share one call."""
+    sizes = SIZES | {"c": 0 if empty else 4, "d": 3, "e": 2}
+    return ({kind: torch.randn(size, 6).double() for kind, size in sizes.items()},)
+
+
 class Chain(Module):
     """Layers that share their edges; the second makes the first's gradient pass through inputs."""
 
@@ -106,6 +117,14 @@ def rgcn(name, width=6, **options):
 def gats(width=6, **options):
     channels = 2 if options.get("concat", True) else 4
     return lambda library: Chain(*(library.GATConv(n, channels, 2, **options) for n in (width, 4)))
+
+
+def hetero_linears(library):
+    return Chain(library.HeteroLinear(6, 4, 4), library.HeteroLinear(4, 4, 4, bias=False))
+
+
+def dict_linears(library):
+    return Chain(*(library.HeteroDictLinear(n, 4, [*TYPES, *"cde"]) for n in (-1, 4)))
 
 
 def han(depth):
@@ -256,6 +275,9 @@ CASES = {
     ),
     "hetero_gin": Case(hetero_conv([gin], "sum", 2), typed_graph),
     "converted_gatv2": Case(converted(gatv2(), LayerNorm), mixed_widths),
+    "hetero_linear": Case(hetero_linears, typed_rows, False),
+    "hetero_linear_sorted": Case(hetero_linears, partial(typed_rows, order=torch.msort), False),
+    "hetero_dict_linear": Case(dict_linears, many_types),
     "han": Case(han(2), mixed_widths),
     "han_words": Case(han(1), typed_words),
     "hetero_sage_sum": Case(hetero_conv([sage], "sum", 2), typed_graph),
