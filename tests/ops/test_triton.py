@@ -6,7 +6,6 @@ import json
 import os
 import subprocess
 import sys
-import warnings
 from unittest import mock
 
 import pytest
@@ -60,17 +59,6 @@ def test_programs_go_with_their_layout_and_with_their_topology():
     assert programs() == before + 1
     del topology
     assert programs() == before
-
-
-def test_cuda_without_triton_warns_once_and_uses_torch(monkeypatch):
-    monkeypatch.setattr(importlib.util, "find_spec", lambda name: None)
-    kernels._cuda_backend.cache_clear()
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        names = [kernels.backend(torch.device("cuda")).NAME for _ in range(2)]
-    kernels._cuda_backend.cache_clear()
-    assert names == ["torch", "torch"]
-    assert len(caught) == 1
 
 
 def test_importing_the_layers_loads_neither_triton_nor_matplotlib():

@@ -67,6 +67,17 @@ class Kernel:
 
 
 @triton.jit
+def _do_nothing(number: tl.int32) -> None:
+    pass
+
+
+def try_out(device: torch.device) -> None:
+    """Raises unless Triton can compile, load and launch a kernel on this GPU."""
+    with torch.cuda.device(device):
+        _do_nothing[(1,)](0)
+
+
+@triton.jit
 def count_below(
     table: tl.tensor, low: tl.tensor, high: tl.tensor, bound: tl.tensor, STRIDE: tl.constexpr
 ) -> tl.tensor:
