@@ -1,8 +1,13 @@
-PYTHON ?= python3
+PYTHON ?= $(if $(filter Windows_NT,$(OS)),python,python3)
 VENV ?= .venv
 # A requirement to install first, such as TORCH=torch==2.13.0; by default pip picks.
 TORCH ?= torch
-BIN = $(VENV)/bin
+BIN = $(VENV)/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+# With an older Python, pip would fail with a message about something else.
+CHECK_PYTHON = import sys; sys.version_info >= (3, 10) or sys.exit( \
+  "pyg_hetero_ext needs Python 3.10 or later, but %s is Python %d.%d.\n" \
+  "Install a newer one (on a Mac: brew install python@3.12), then run: " \
+  "make $(or $(MAKECMDGOALS),demo) PYTHON=python3.12" % ((sys.executable,) + sys.version_info[:2]))
 
 .PHONY: demo test lint benchmark wheel-check
 
@@ -32,6 +37,7 @@ wheel-check: $(VENV)/.base
 	done
 
 $(VENV)/.base: pyproject.toml
+	@$(PYTHON) -c '$(CHECK_PYTHON)'
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install "$(TORCH)" -e .
 	touch $@
