@@ -6,7 +6,6 @@ tasks from a counter, and a task writes only its own results, so the schedule ne
 
 import ctypes
 import functools
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import torch
@@ -15,6 +14,7 @@ from numba.core import types
 from numba.extending import intrinsic
 
 from pyg_hetero_ext.kernels.numba_kernels.compiler import c_function
+from pyg_hetero_ext.kernels.numba_kernels.pool import share
 from pyg_hetero_ext.kernels.numba_kernels.simd import Pointer
 from pyg_hetero_ext.policy import NUMBA as POLICY
 
@@ -33,7 +33,11 @@ def _draw(_: Any, counter: Any) -> Any:
 
 @intrinsic
 def _call(_: Any, address: Any, task: Any, worker: Any, arguments: Any) -> Any:
-    """C passes pointers as it does integers, and a function ignores surplus arguments."""
+    """C passes pointers as it does integers, and a function ignores surplus arguments.
+
+    Every argument must be 64 bits wide and no float: Apple's arm64 packs narrower ones on the
+    stack, and floats travel in registers of their own.
+    """
 
     def lower(_: Any, builder: Any, __: Any, values: Any) -> None:
         word = ir.IntType(64)
@@ -72,11 +76,6 @@ def _serial() -> Any:
     return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_worker().address)
 
 
-@functools.cache
-def _pool(threads: int) -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(threads)
-
-
 def count_tasks(work: int) -> int:
     """How many tasks to make of this many vector operations."""
     if work < 2 * POLICY.task_work:
@@ -95,4 +94,4 @@ def run(launch: Any, threads: int) -> None:
     elif parallel := _openmp():
         parallel(_worker().address, launch, threads, 0)
     else:
-        list(_pool(threads).map(_serial(), [launch] * threads))
+        share(_serial(), launch, threads - 1)
