@@ -1,6 +1,8 @@
 """Dense products and buffers, which are plain torch on every back end."""
 
-import math
+import ctypes
+import functools
+import mmap
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,13 +35,26 @@ def tanh_(x: Tensor) -> Tensor:
     return (half.sub(0.5) if half.requires_grad else half.sub_(0.5)).mul_(2)
 
 
+def _ask_for_huge_pages(buffer: Tensor) -> None:
+    """They make first touching the memory far cheaper. Only Linux has them, and it may refuse."""
+    advice = getattr(mmap, "MADV_HUGEPAGE", None)
+    if advice is not None:
+        start, lead = buffer.data_ptr(), buffer.data_ptr() % mmap.PAGESIZE
+        _libc().madvise(
+            ctypes.c_void_p(start - lead), ctypes.c_size_t(lead + buffer.nbytes), advice
+        )
+
+
+@functools.cache
+def _libc() -> ctypes.CDLL:
+    return ctypes.CDLL(None)
+
+
 def empty(like: Tensor, *shape: int) -> Tensor:
-    size = like.itemsize * math.prod(shape)
-    if size < policy.NUMBA.huge_pages_from or not like.is_cpu:
-        return like.new_empty(shape)
-    # NumPy asks for huge pages, which makes first touching the memory far cheaper.
-    storage = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
-    return like.new_empty(0).set_(storage).resize_(shape)
+    buffer = like.new_empty(shape)
+    if like.is_cpu and buffer.nbytes >= policy.NUMBA.huge_pages_from:
+        _ask_for_huge_pages(buffer)
+    return buffer
 
 
 def upload(numbers: Sequence[Any] | np.ndarray, device: torch.device) -> Tensor:

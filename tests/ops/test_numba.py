@@ -1,9 +1,14 @@
 """What the Numba back end promises besides right numbers on small inputs."""
 
+import multiprocessing
 import os
+import re
 import subprocess
 import sys
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 import torch
@@ -12,10 +17,10 @@ from hypothesis import strategies as st
 
 from pyg_hetero_ext import policy
 from pyg_hetero_ext.graph.topology import Topology
-from pyg_hetero_ext.kernels import numba_kernels, torch_kernels
+from pyg_hetero_ext.kernels import dense, numba_kernels, torch_kernels
 from pyg_hetero_ext.kernels.csr import Csr
-from pyg_hetero_ext.kernels.numba_kernels import threads
-from pyg_hetero_ext.nn import GATConv, RGCNConv
+from pyg_hetero_ext.kernels.numba_kernels import pool, threads
+from pyg_hetero_ext.nn import GATConv, HeteroConv, RGCNConv, SAGEConv
 from pyg_hetero_ext.ops import segment_matmul
 from tests.helpers import assert_close, leaves, random_edges, typed_edges, with_grads
 from tests.ops import test_attention, test_relational
@@ -80,14 +85,70 @@ def steps():
     ]
 
 
-def test_bits_do_not_depend_on_the_schedule_or_on_openmp(threaded, monkeypatch):
+@pytest.mark.parametrize("has_openmp", [True, False])
+def test_bits_do_not_depend_on_the_schedule_or_on_openmp(threaded, monkeypatch, has_openmp):
     step = steps()
     first = step()
-    with ThreadPoolExecutor(3, initializer=torch.set_num_threads, initargs=(3,)) as pool:
-        others = list(pool.map(step, range(6)))
-    monkeypatch.setattr(threads, "_openmp", lambda: None)
+    if not has_openmp:
+        monkeypatch.setattr(threads, "_openmp", lambda: None)
+    with ThreadPoolExecutor(3, initializer=torch.set_num_threads, initargs=(3,)) as callers:
+        others = list(callers.map(step, range(6)))
     for other in [*others, step()]:
         assert all(map(torch.equal, first, other))
+
+
+def meet_two_helpers():
+    pool.share(threading.Barrier(3).wait, 30, 2)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_has_helpers_of_its_own():
+    meet_two_helpers()
+    child = multiprocessing.get_context("fork").Process(target=meet_two_helpers)
+    child.start()
+    child.join()
+    assert child.exitcode == 0
+
+
+def test_an_interrupted_launch_waits_for_its_helpers():
+    caller, begun, finished = threading.current_thread(), threading.Event(), []
+
+    def work(_):
+        if threading.current_thread() is caller:
+            begun.wait(30)
+            raise KeyboardInterrupt
+        begun.set()
+        time.sleep(0.05)
+        finished.append(True)
+
+    with pytest.raises(KeyboardInterrupt):
+        pool.share(work, None, 1)
+    assert finished
+
+
+def test_large_results_and_gradients_have_resizable_storage_of_their_own():
+    x = torch.randn(2**15, 64, requires_grad=True)
+    out = RGCNConv(64, 64, 2)(x, torch.tensor([[0], [1]]), torch.tensor([1]))
+    out.sum().backward()
+    kinds = [("a", name, "a") for name in "rs"]
+    conv = HeteroConv({kind: SAGEConv(1024, 1024) for kind in kinds})
+    edges = dict.fromkeys(kinds, torch.tensor([[0], [1]]))
+    conv({"a": torch.randn(2, 1024)}, edges)["a"].sum().backward()
+    for tensor in (out.detach(), x.grad, *(p.grad for p in conv.parameters() if p.dim() == 2)):
+        before = tensor.clone()
+        assert torch.equal(tensor.resize_(2, *before.shape)[0], before)
+        assert tensor.untyped_storage().nbytes() == 2 * before.nbytes
+        assert tensor.untyped_storage().resize_(0).nbytes() == 0
+
+
+@pytest.mark.skipif(not Path("/sys/kernel/mm/transparent_hugepage").exists(), reason="needs Linux")
+def test_a_large_buffer_asks_for_huge_pages():
+    buffer = dense.empty(torch.ones(1), 2**24)
+    pattern = r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$"
+    areas = re.findall(pattern, Path("/proc/self/smaps").read_text(), re.M | re.S)
+    for address in (buffer.data_ptr(), buffer[-1].data_ptr()):
+        (flags,) = [f for start, end, f in areas if int(start, 16) <= address < int(end, 16)]
+        assert "hg" in flags.split()
 
 
 def test_long_rows_keep_their_digits():

@@ -1,6 +1,7 @@
 """The host's side of a linear call: allocate the results, list the addresses, launch."""
 
 import functools
+import math
 from array import array
 from collections.abc import Sequence
 from operator import attrgetter
@@ -60,8 +61,11 @@ def _allocate_alike(like: Tensor, shapes: tuple[Sequence[int], ...]) -> list[Ten
     stacks, places = _grouped(shapes)
     slices: list[Tensor] = []
     for count, rows, *rest in stacks:
-        stack = empty(like, count * rows, *rest)  # Unsafe: each part has a version of its own.
-        slices += stack.unsafe_chunk(count) if count > 1 else [stack]
+        if count == 1 or count * rows * math.prod(rest) * like.itemsize >= POLICY.huge_pages_from:
+            # Large storage is worth freeing by hand, which must not take another tensor's away.
+            slices += [empty(like, rows, *rest) for _ in range(count)]
+        else:  # Unsafe: each part has a version of its own.
+            slices += like.new_empty(count * rows, *rest).unsafe_chunk(count)
     return list(map(slices.__getitem__, places))
 
 
