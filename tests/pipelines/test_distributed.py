@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import socket
 import subprocess
 import sys
@@ -23,6 +24,12 @@ from tests.nn.test_han_conv import as_data
 from tests.nn.test_to_hetero import Net
 from tests.training.harness import Run, assert_same_training, graph_for
 from tests.training.test_loops import sgd
+
+# Gloo names interfaces differently on Windows, and finds one by itself there.
+LOOPBACK = {} if sys.platform == "win32" else {"GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
+TRAIN = shlex.split(
+    "-m pyg_hetero_ext train --batch-size 64 --epochs 5 --norm sym --device cpu --json"
+)
 
 
 def gradients(model, loss):
@@ -93,8 +100,8 @@ class Picking(torch.nn.Module):
 
 
 def on_rank(rank, store, check):
-    os.environ["GLOO_SOCKET_IFNAME"] = socket.if_indextoname(1)  # The loopback interface.
-    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    os.environ.update(LOOPBACK)
+    dist.init_process_group("gloo", store=dist.FileStore(str(store), 2), rank=rank, world_size=2)
     torch.manual_seed(0)
     torch.set_num_threads(1)
     check(rank)
@@ -114,17 +121,33 @@ def test_shares_of_a_mini_batch_give_its_gradients(tmp_path):
     torch.multiprocessing.spawn(on_rank, (tmp_path / "store", sampled_batches), nprocs=2)
 
 
+def torchrun():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    launch = f"torch.distributed.run --master-addr 127.0.0.1 --master-port {port}"
+    return [sys.executable, "-m", *launch.split()]
+
+
 @needs("pyg_lib")
 @pytest.mark.parametrize("workers", [0, 1])
 def test_torchrun_trains(workers):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
-    launch = (
-        f"torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}"
-    )
-    job = "-m pyg_hetero_ext train --batch-size 64 --epochs 5 --norm sym --device cpu --json"
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": socket.if_indextoname(1)}
-    command = [sys.executable, "-m", *launch.split(), *job.split(), f"--num-workers={workers}"]
-    output = subprocess.check_output(command, env=environment, text=True, timeout=90)
+    command = [*torchrun(), "--nproc-per-node=2", *TRAIN, f"--num-workers={workers}"]
+    output = subprocess.check_output(command, env=os.environ | LOOPBACK, text=True, timeout=90)
     assert output.count("test accuracy") == 1
     assert json.loads(output.splitlines()[-1])["test_accuracy"] > 0.85
+
+
+@needs("pyg_lib")
+def test_two_agents_train_one_model():
+    """As on two machines: both ranks have the local rank 0."""
+    launch = [*torchrun(), "--nnodes=2", "--nproc-per-node=1"]
+    options = {"env": os.environ | LOOPBACK, "stdout": subprocess.PIPE, "text": True}
+    agents = [subprocess.Popen([*launch, f"--node-rank={at}", *TRAIN], **options) for at in (0, 1)]
+    try:
+        first, second = [agent.communicate(timeout=90)[0] for agent in agents]
+    finally:
+        for agent in agents:
+            agent.terminate()
+    assert [agent.returncode for agent in agents] == [0, 0]
+    assert json.loads(first.splitlines()[-1])["test_accuracy"] > 0.85
+    assert not second
