@@ -20,9 +20,8 @@ from pyg_hetero_ext.engine.tape import Tape
 from pyg_hetero_ext.engine.terms import AttentionTerm, Finish, LinearTerm, PairTerm, Projection
 from pyg_hetero_ext.graph.formats import read_adjacency
 from pyg_hetero_ext.graph.norms import NORMS
-from pyg_hetero_ext.kernels import plain
 from pyg_hetero_ext.kernels.dense import sum_dtype
-from pyg_hetero_ext.kernels.softmax import Logits
+from pyg_hetero_ext.ops import twin
 from pyg_hetero_ext.tracing import constant
 
 
@@ -160,10 +159,9 @@ def attention_weights(
             if term.x_dst is None
             else _node_logits(term.x_dst, term.weight_dst, term.att_dst, term.transposed)
         )
-        options = (term.negative_slope, step.keys, term.dropout, src.size(0))
-        logits = Logits(of_src, of_dst, term.edge_logit, *options)
-        number = torch.arange(src.size(0), dtype=torch.int32, device=src.device)
-        found.append(plain.attention_weights(src, dst, number, logits, first)[0])
+        logit = twin.gat_logits((src, dst), of_src, of_dst, term.edge_logit, term.negative_slope)
+        mask = (step.keys, term.dropout, torch.arange(src.size(0), device=src.device) + first)
+        found.append(twin.attention_weights(logit, dst, of_dst.size(0), *mask))
         first = first + src.size(0)
     return found
 

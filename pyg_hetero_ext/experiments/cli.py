@@ -1,4 +1,4 @@
-"""The command line: ``python -m pyg_hetero_ext train``."""
+"""The command line: ``python -m pyg_hetero_ext train``, and ``check``."""
 
 import argparse
 import json
@@ -13,6 +13,7 @@ import torch
 import torch.distributed as dist
 
 from pyg_hetero_ext.checks import check_positive
+from pyg_hetero_ext.diagnosis import check
 from pyg_hetero_ext.experiments.batches import rank_and_world
 from pyg_hetero_ext.experiments.datasets import DATASETS, load_task
 from pyg_hetero_ext.experiments.models import HAN
@@ -24,10 +25,12 @@ _EXTRA_OF = {"matplotlib": "plot", "sklearn": "plot", "rdflib": "rdf", "pandas":
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        "python -m pyg_hetero_ext", description="Trains a node classifier."
+        "python -m pyg_hetero_ext",
+        description="train: trains a node classifier. "
+        "check: compares every operator with float64 on --device.",
     )
     add = parser.add_argument
-    add("command", nargs="?", choices=["train"], default="train")
+    add("command", nargs="?", choices=["train", "check"], default="train")
     add("--dataset", choices=DATASETS, default="synthetic")
     add("--model", choices=MODELS, default="rgcn")
     add("--root", metavar="DIR", help="the PyG data set's root (default: data/<set>)")
@@ -97,6 +100,8 @@ def _report(summary: dict[str, Any]) -> str:
 
 
 def _run(args: argparse.Namespace) -> None:
+    if args.command == "check":
+        sys.exit(0 if check(_device(args.device)) else 1)
     check_positive("--runs", args.runs)
     check_positive("--num-neighbors", args.num_neighbors, lazy=True)
     if args.runs > 1 and args.checkpoint:

@@ -39,10 +39,10 @@ class Logits(NamedTuple):
         bits = edge ^ self.keys[0]
         for multiplier in (MIX_FIRST, MIX_SECOND):
             bits = (bits ^ ((bits >> 16) & 0xFFFF)) * multiplier
-        bits ^= (bits >> 16) & 0xFFFF
+        bits = bits ^ ((bits >> 16) & 0xFFFF)
         head_keys = self.keys[1:, None]
-        bits = (bits ^ head_keys).mul_(head_keys | 1)
-        return bits.ge_(self.threshold()).to(self.src.dtype)
+        bits = (bits ^ head_keys) * (head_keys | 1)
+        return (bits >= self.threshold()).to(self.src.dtype)
 
 
 class Additive(NamedTuple):

@@ -104,7 +104,7 @@ def gat_term(
         if edge_attr is not None and conv.lin_edge is not None:
             weight = linear_weight(conv.lin_edge, "edge_attr", edge_attr)
             folded = (weight.t().unflatten(1, (conv.heads, -1)) * conv.att_edge).sum(2)
-            if edge_attr.size(0) > 0:
+            if (conv.add_self_loops and counts[0] > 0 and counts[1] > 0) or edge_attr.size(0) > 0:
                 edge_logit = torch.mm(edge_attr, folded)
             else:
                 # As in PyG, these parameters then get no gradient. With None in its place, a

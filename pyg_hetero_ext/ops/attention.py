@@ -28,9 +28,11 @@ from pyg_hetero_ext.kernels.jobs import (
 )
 from pyg_hetero_ext.kernels.memo import memoised
 from pyg_hetero_ext.kernels.softmax import Logits, Softmax
+from pyg_hetero_ext.ops import twin
 from pyg_hetero_ext.ops.linear import PerEdge, uses_of
 from pyg_hetero_ext.ops.operator import Call, Grads, Operator
 from pyg_hetero_ext.ops.softmax import attend, attend_backward
+from pyg_hetero_ext.ops.twin import EdgeList
 
 
 class End(NamedTuple):
@@ -142,6 +144,41 @@ class MultiHead(Operator, name=None):
         given = ([*operands, rows], grads, only_rows, out.dtype, UNSCALED, None)
         grad = call.kit.linear_backward(stages.from_slots, topology, *given)[0][-1]
         return self.merge_backward(call, operands, topology, stages.relations, out, grad, needs)
+
+    def scored(
+        self, call: Call, at: int, edges: EdgeList, operands: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """For the twin: a relation's logits [edges, heads] and values [edges, heads, channels]."""
+        raise NotImplementedError
+
+    def softmax_groups(self) -> list[list[int]]:
+        """The relations of each softmax."""
+        return [[at] for at in range(len(self.targets))]
+
+    def weighed(self, sums: list[Tensor], operands: list[Tensor]) -> list[Tensor]:
+        """For the twin: what each softmax's sums add to their output."""
+        return sums
+
+    def twin(self, call: Call, graph: list[EdgeList], operands: list[Tensor]) -> list[Tensor]:
+        outputs = twin.without_edges(self.jobs, operands, self.shapes(call.sizes))
+        groups, sums, first = self.softmax_groups(), [], 0
+        numbers = []
+        for edges in graph:
+            numbers.append(torch.arange(edges.src.size(0), device=call.device) + first)
+            first = first + edges.src.size(0)
+        for group in groups:
+            parts = [
+                (*self.scored(call, at, graph[at], operands), graph[at].dst, numbers[at])
+                for at in group
+            ]
+            logit, values, dst, number = (torch.cat(part) for part in zip(*parts))
+            count = graph[group[0]].num_dst
+            alpha = twin.attention_weights(logit, dst, count, call.extra, call.scalars[1], number)
+            total = twin.sum_into(alpha.unsqueeze(2) * values, dst, count)
+            sums.append(total.flatten(1) if self.concat else total.mean(1))
+        for group, total in zip(groups, self.weighed(sums, operands)):
+            outputs[self.targets[group[0]]] = outputs[self.targets[group[0]]] + total
+        return outputs
 
 
 class Attention(MultiHead, name="attention"):
@@ -269,6 +306,18 @@ class Attention(MultiHead, name="attention"):
         for at, gradient in merged.items():
             found[at] = gradient if needs[at] else None
         return found
+
+    def scored(
+        self, call: Call, at: int, edges: EdgeList, operands: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        tables, terms = [], []
+        for end in self.ends[at]:
+            h = operands[end.x] if end.weight < 0 else operands[end.x] @ operands[end.weight].t()
+            tables.append(h.unflatten(1, (self.heads, self.channels)))
+            terms.append((tables[-1] * operands[end.vector]).sum(2))
+        of_edges = None if self.edge_logits is None else self.edge_logits.of(at, operands, edges)
+        logit = twin.gat_logits(edges[:2], terms[SRC], terms[DST], of_edges, call.scalars[0])
+        return logit, tables[SRC].index_select(0, edges.src)
 
 
 def _accumulate(found: list[Any], more: Sequence[Tensor | None]) -> None:

@@ -10,28 +10,45 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _functorch
+from torch._functorch.pyfunctorch import temporarily_clear_interpreter_stack
 from torch.autograd import Function, forward_ad
 
-from pyg_hetero_ext.ops.operator import Call, Grads
+from pyg_hetero_ext.graph.features import densify
+from pyg_hetero_ext.ops.operator import Call, Grads, is_given
+from pyg_hetero_ext.tracing import needs_twin
 
 _requires_grad = attrgetter("requires_grad")
 
 
 def run(call: Call, operands: Sequence[Tensor]) -> Sequence[Tensor]:
     """The call's outputs. Eager code skips the dispatcher, which costs more than small kernels."""
-    if torch._C._is_tracing() or forward_ad._current_level >= 0:
-        _refuse_unseen(operands)
+    if torch._C._is_tracing():  # It would not notice what a kernel does, and give wrong numbers.
+        raise NotImplementedError(
+            "pyg_hetero_ext does not support torch.jit; use torch.export, or for ONNX, dynamo=True"
+        )
+    if forward_ad._current_level >= 0:
+        return twin(call, operands)
     if torch.is_grad_enabled() and any(map(_requires_grad, operands)):
         return _apply(call, *operands)
     return call.forward(operands)[0]
 
 
-def _refuse_unseen(operands: Sequence[Tensor]) -> None:
-    """These two would not notice what a kernel does, and give wrong numbers."""
-    if torch.jit.is_tracing():
-        raise NotImplementedError("pyg_hetero_ext does not support torch.jit; use torch.export")
-    if any(forward_ad.unpack_dual(operand).tangent is not None for operand in operands):
-        raise NotImplementedError("pyg_hetero_ext does not support forward-mode differentiation")
+def twin(call: Call, operands: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The outputs of the operator's twin. Edges that can be read are checked and cached as ever."""
+    if not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()):
+        edges = list(map(_unwrapped, call.edges))
+        if not any(map(_functorch.is_batchedtensor, edges)):
+            call.edges, call.device = edges, (operands or edges)[0].device
+            with temporarily_clear_interpreter_stack():
+                call.topology = call.operator.topology(call)
+    return call.twin(operands)
+
+
+def _unwrapped(tensor: Tensor) -> Tensor:
+    while _functorch.is_gradtrackingtensor(tensor):
+        tensor = _functorch.get_unwrapped(tensor)
+    return tensor
 
 
 class Fused(Function):
@@ -50,7 +67,12 @@ class Fused(Function):
     def backward(ctx: Any, *grads: Tensor | None) -> Any:
         tensors, needs = ctx.saved_tensors, ctx.needs
         given = (tensors[: len(needs)], tensors[len(needs) :], grads, needs)
-        if torch.is_grad_enabled():
+        if (
+            torch.is_grad_enabled()
+            or torch._C._are_functorch_transforms_active()
+            or forward_ad._current_level >= 0
+            or any(map(_functorch.is_legacy_batchedtensor, filter(is_given, grads)))
+        ):
             return None, *gradients(ctx.call, *given)
         return None, *ctx.call.backward(*given)
 
@@ -85,7 +107,34 @@ def gradients(
     call: Call, operands: Sequence[Tensor], saved: Sequence[Tensor], grads: Grads, needs: Any
 ) -> Grads:
     """``call.backward``, as a node that can be differentiated again."""
+    # The gradients may be batched, as under jacrev or is_grads_batched, or have tangents.
+    if needs_twin() or any(map(_functorch.is_legacy_batchedtensor, filter(is_given, grads))):
+        reached = call.operator.reached(tuple([grad is not None for grad in grads]), tuple(needs))
+        places = [at for at, need in enumerate(reached) if need]
+        return _replaced(
+            [None] * len(needs), places, _twin_gradients(call, operands, grads, places)
+        )
     return _Gradients.apply(_Pending(call, saved, tuple(needs)), *operands, *grads)
+
+
+def _replaced(base: Sequence[Any], places: list[int], values: Sequence[Tensor]) -> list[Any]:
+    changes = dict(zip(places, values))
+    return [changes.get(at, tensor) for at, tensor in enumerate(base)]
+
+
+def _twin_gradients(
+    call: Call, operands: Sequence[Tensor], grads: Grads, places: list[int]
+) -> tuple[Tensor, ...]:
+    """The gradients of the operands at ``places``."""
+
+    def outputs(*values: Tensor) -> list[Tensor]:
+        found = call.twin(_replaced(operands, places, values))
+        return [out for out, grad in zip(found, grads) if grad is not None]
+
+    if not places:
+        return ()
+    pull = torch.func.vjp(outputs, *[operands[at] for at in places])[1]
+    return pull([densify(grad) for grad in grads if grad is not None])
 
 
 class _Pending:
@@ -112,7 +161,7 @@ class _Gradients(Function):
 
     @staticmethod
     def backward(ctx: Any, *upstream: Tensor | None) -> Any:
-        """Differentiates the plain kernels twice, so this stores a row for each edge."""
+        """Differentiates the twin twice, so this stores a row for each edge."""
         call, tensors, count = ctx.pending.call, ctx.saved_tensors, len(upstream)
         inner = [at for at, grad in enumerate(upstream) if grad is not None]
         live = tuple([grad is not None for grad in tensors[count:]])
@@ -122,20 +171,10 @@ class _Gradients(Function):
         if not inner or not outer:
             return (None,) * (1 + len(tensors))
 
-        def replaced(base: Sequence[Any], places: list[int], values: Sequence[Tensor]) -> list[Any]:
-            changes = dict(zip(places, values))
-            return [changes.get(at, tensor) for at, tensor in enumerate(base)]
-
         def first_derivatives(*values: Tensor) -> tuple[Tensor, ...]:
-            given = replaced(tensors, outer, values)
-
-            def outputs(*operands: Tensor) -> list[Tensor]:
-                found = call.plain(replaced(given[:count], inner, operands))
-                return [out for out, alive in zip(found, live) if alive]
-
-            pull = torch.func.vjp(outputs, *[given[at] for at in inner])[1]
-            return pull([grad.to_dense() for grad in given[count:] if grad is not None])
+            given = _replaced(tensors, outer, values)
+            return _twin_gradients(call, given[:count], given[count:], inner)
 
         pull = torch.func.vjp(first_derivatives, *[tensors[at] for at in outer])[1]
         found = pull(tuple([upstream[at] for at in inner]))
-        return None, *replaced([None] * len(tensors), outer, found)
+        return None, *_replaced([None] * len(tensors), outer, found)

@@ -12,14 +12,15 @@ from pyg_hetero_ext.graph.topology import Topology
 from pyg_hetero_ext.graph.wiring import Wire
 from pyg_hetero_ext.kernels.jobs import DST, SRC, Scales
 from pyg_hetero_ext.kernels.memo import memoised
-from pyg_hetero_ext.ops.operator import Call, Operator
+from pyg_hetero_ext.ops import twin
+from pyg_hetero_ext.ops.operator import Call, Operator, edge_relations
+from pyg_hetero_ext.ops.twin import EdgeList
 
 
 @memoised
 def edge_table(topology: Topology) -> Tensor:
     """[4, edges]: source, destination, relation and destination slot."""
-    slot = topology.edge_slots()[DST]
-    relation = topology.slot_relations(DST).index_select(0, slot)
+    slot, relation = topology.edge_slots()[DST], edge_relations(topology)
     return torch.cat([topology.pairs(), torch.stack([relation, slot])])
 
 
@@ -30,6 +31,10 @@ class EdgeTable(Operator, name="edge_table"):
 
     def forward(self, call: Call, operands: list[Any]) -> tuple[list[Tensor], Sequence[Tensor]]:
         return [edge_table(call.topology).clone()], ()
+
+    def twin(self, call: Call, graph: list[EdgeList], operands: list[Tensor]) -> list[Tensor]:
+        ends = [torch.cat([edges[side] for edges in graph]) for side in (SRC, DST)]  # type: ignore[misc]
+        return [torch.stack([*ends, *twin.edge_slots(graph)])]
 
     def allocate(self, sizes: Sequence[int], like: Tensor, dtype: torch.dtype) -> list[Tensor]:
         return [like.new_empty((4, sizes[-1]), dtype=torch.long)]
@@ -81,6 +86,10 @@ class Coefficients(Operator, name="coefficients"):
             for side, factor in enumerate((src, dst))
         ]
         return [(terms[0] + terms[1]) * -0.5]
+
+    def twin(self, call: Call, graph: list[EdgeList], operands: list[Tensor]) -> list[Tensor]:
+        weights = operands or [torch.ones_like(edges.src, dtype=call.dtype) for edges in graph]
+        return [torch.cat(twin.coefficients(graph, self.norm, self.groups, weights))]
 
     def allocate(self, sizes: Sequence[int], like: Tensor, dtype: torch.dtype) -> list[Tensor]:
         return [like.new_empty((sizes[-1],), dtype=dtype)]

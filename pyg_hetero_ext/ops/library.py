@@ -16,6 +16,7 @@ from torch import Tensor, UntypedStorage
 
 from pyg_hetero_ext.ops import autograd
 from pyg_hetero_ext.ops.operator import Call, Grads, Operator, Spec, operator_for
+from pyg_hetero_ext.tracing import needs_twin
 
 _CALL = "Tensor[] operands, Tensor[] edges, Tensor? extra, str spec, SymInt[] sizes"
 _CALL += ", ScalarType dtype, float[] scalars"
@@ -114,16 +115,10 @@ class TracedCall(Call):
             self.operator.reached(live, tuple(needs)),
             [g for g in grads if g is not None],
         )
-        self.ticket, self.operands = saved[0], operands
         if True not in needs:
             return [None] * len(needs)
         found = iter(backward_op(saved[0], given, live, needs, *self._arguments(operands)))
         return [next(found) if need else None for need in needs]
-
-    def plain(self, operands: Sequence[Tensor]) -> list[Tensor]:
-        with torch._C._DisableFuncTorch():
-            call = _redeem(self.ticket, *self._arguments(self.operands))[0]
-        return call.plain(operands)
 
 
 def _setup(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
@@ -183,14 +178,18 @@ def apply(
 
     ``Call`` explains the arguments.
     """
-    if not torch.compiler.is_compiling():
-        transformed = torch._C._are_functorch_transforms_active()
-        if not torch._C._len_torch_dispatch_stack():
-            call = Call(operator_for(spec), edges, sizes, dtype, scalars, extra, scope, sorted_side)
-            if transformed:
-                return autograd.Transformed.apply(call, extra, *edges, *operands)
-            return autograd.run(call, operands)
+    is_compiling = torch.compiler.is_compiling()
+    transformed = not is_compiling and torch._C._are_functorch_transforms_active()
+    is_recorded = is_compiling or torch._C._len_torch_dispatch_stack() > 0
+    if (transformed or is_recorded) and needs_twin():
+        call = Call(operator_for(spec), edges, sizes, dtype, scalars, extra)
+        return autograd.twin(call, operands)
+    if not is_recorded:
+        call = Call(operator_for(spec), edges, sizes, dtype, scalars, extra, scope, sorted_side)
         if transformed:
-            call = TracedCall(spell(spec), edges, extra, sizes, dtype, scalars)
             return autograd.Transformed.apply(call, extra, *edges, *operands)
+        return autograd.run(call, operands)
+    if transformed:
+        call = TracedCall(spell(spec), edges, extra, sizes, dtype, scalars)
+        return autograd.Transformed.apply(call, extra, *edges, *operands)
     return forward_op(operands, edges, extra, spell(spec), sizes, dtype, list(scalars))[:-1]

@@ -13,7 +13,9 @@ from pyg_hetero_ext.graph.topology import Topology
 from pyg_hetero_ext.graph.wiring import Wire
 from pyg_hetero_ext.kernels.dense import sum_dtype
 from pyg_hetero_ext.kernels.jobs import DST, DST_SLOTS, ONES, Job, Layout, Scales
+from pyg_hetero_ext.ops import twin
 from pyg_hetero_ext.ops.operator import Call, Grads, Operator
+from pyg_hetero_ext.ops.twin import EdgeList
 
 
 class PerEdge:
@@ -39,6 +41,15 @@ class PerEdge:
                 check_shape(self.name, operands[at], *shape)
             parts.append(first.new_full(shape, self.fill) if at < 0 else operands[at])
         return (parts[0] if len(parts) == 1 else torch.cat(parts)).to(sum_dtype(call.dtype))
+
+    def of(self, at: int, operands: Sequence[Tensor], edges: EdgeList) -> Tensor | None:
+        """One adjacency's operand, for a twin."""
+        if self.places[at] < 0:
+            return None
+        rows = operands[self.places[at]]
+        if not torch.compiler.is_compiling():  # There, the number of edges may be unknown.
+            check_shape(self.name, rows, edges.src.size(0), *rows.shape[1:])
+        return rows
 
     def split(self, call: Call, grad: Tensor, needs: Sequence[bool], found: list[Any]) -> None:
         parts = grad.unsafe_split_with_sizes(self._counts(call.topology))
@@ -124,3 +135,35 @@ class Linear(Operator, name="linear"):
             if needs[at]:
                 found[at][call.topology.starts[DST][-1] :] = 0
         return found
+
+    def twin(self, call: Call, graph: list[EdgeList], operands: list[Tensor]) -> list[Tensor]:
+        outputs = twin.without_edges(self.layout.jobs, operands, self.shapes(call.sizes))
+        factors: list[Any] = [None] * len(graph)
+        if self.norm != "sum":
+            ones = [torch.ones_like(edges.src, dtype=operands[0].dtype) for edges in graph]
+            factors = twin.coefficients(graph, self.norm, self.groups, ones)
+        for job in [job for job in self.layout.jobs if job.relation >= 0]:
+            edges, weights = graph[job.relation], self.edge_weights
+            rows, nodes = self.messages(call, job, edges, operands)
+            weight = None if weights is None else weights.of(job.relation, operands, edges)
+            for factor in (factors[job.relation], weight):
+                rows = rows if factor is None else rows * factor.unsqueeze(1)
+            outputs[job.target] = outputs[job.target] + twin.sum_into(rows, nodes, edges.num_dst)
+        return outputs
+
+    def messages(
+        self, call: Call, job: Job, edges: EdgeList, operands: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        """For the twin: a job's product for each edge or slot, and the node that it goes to."""
+        x, weight = operands[job.source], twin.weight_of(job, operands)
+        if job.reads == DST_SLOTS:  # A spare row's relation is none, and its node is the first.
+            relation, slot = twin.edge_slots([edges])
+            spare = slot.new_full((x.size(0),), -1)
+            relation, node = (spare.scatter(0, slot, own) for own in (relation, edges.dst))
+            x = torch.where(node.unsqueeze(1) < 0, 0, x)
+            return twin.typed_times(x, relation, weight, job), node.clamp(min=0)
+        if edges.relation is None:
+            return twin.typed_times(x, None, weight, job).index_select(0, edges.src), edges.dst
+        return twin.typed_times(
+            x.index_select(0, edges.src), edges.relation, weight, job
+        ), edges.dst

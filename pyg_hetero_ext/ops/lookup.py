@@ -8,11 +8,12 @@ from torch import Tensor
 from pyg_hetero_ext.checks import check_ranges
 from pyg_hetero_ext.graph.topology import Topology
 from pyg_hetero_ext.kernels.dense import sum_dtype
-from pyg_hetero_ext.kernels.jobs import SRC
+from pyg_hetero_ext.kernels.jobs import SRC, Job
 from pyg_hetero_ext.kernels.lookup import Lookup
 from pyg_hetero_ext.kernels.memo import memoised
 from pyg_hetero_ext.ops.linear import Linear
 from pyg_hetero_ext.ops.operator import Call, Grads
+from pyg_hetero_ext.ops.twin import EdgeList, checked
 
 
 @memoised
@@ -85,3 +86,15 @@ class Featureless(Linear, name="featureless"):
             matrix = lookup.table_rows(0).transposed
             found[self.table] = call.kit.spmm(matrix, to_slots).resize_(table.shape)
         return found
+
+    def messages(
+        self, call: Call, job: Job, edges: EdgeList, operands: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        table, ids = operands[self.table], edges.src
+        if call.extra is not None:
+            ids = checked(call.extra, table.size(1)).index_select(0, ids)
+        relation = ids * 0 if edges.relation is None else edges.relation
+        if self.comp < 0:
+            return table.flatten(0, 1).index_select(0, relation * table.size(1) + ids), edges.dst
+        mix = operands[self.comp].index_select(0, relation).t().unsqueeze(2)
+        return (mix * table.index_select(1, ids)).sum(0), edges.dst

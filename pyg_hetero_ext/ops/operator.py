@@ -2,7 +2,8 @@
 
 import functools
 from collections.abc import Sequence
-from itertools import compress, count
+from contextlib import nullcontext
+from itertools import compress, count, pairwise
 from operator import attrgetter, is_not
 from types import ModuleType
 from typing import Any, ClassVar
@@ -15,24 +16,25 @@ from pyg_hetero_ext.graph import cache
 from pyg_hetero_ext.graph.features import densify, non_zeros
 from pyg_hetero_ext.graph.topology import Topology
 from pyg_hetero_ext.graph.wiring import Wire, Wiring
-from pyg_hetero_ext.kernels import plain
 from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.kernels.dense import sum_dtype
+from pyg_hetero_ext.kernels.jobs import DST
 from pyg_hetero_ext.kernels.memo import memoised
+from pyg_hetero_ext.ops.twin import EdgeList, read_edges
 
 # An operator's name and the arguments of its class, in tuples of strings and integers.
 Spec = tuple[Any, ...]
 Grads = Sequence[Tensor | None]
 
 _dtype_of = attrgetter("dtype")
-_is_given: Any = functools.partial(is_not, None)
+is_given: Any = functools.partial(is_not, None)
 
 
 class Operator:
     """Everything about a layer's work that is fixed when the model is built.
 
-    A subclass's ``forward`` is written on a kit of kernels. On the plain kit autograd can follow
-    it, which gives the derivatives that ``backward`` does not.
+    A subclass's ``forward`` and ``backward`` are written on a kit of kernels, and its ``twin`` in
+    plain torch.
 
     Attributes:
         outputs: each output's place among the sizes, which gives its rows, and its width.
@@ -75,8 +77,34 @@ class Operator:
         """A gradient for exactly the operands in ``needs``, from those of the ``live`` outputs."""
         raise NotImplementedError
 
+    def twin(self, call: "Call", graph: list[EdgeList], operands: list[Tensor]) -> list[Tensor]:
+        """The outputs again; see ``twin.py``. The operands are dense, in float32 or float64."""
+        raise NotImplementedError
+
+    def edge_lists(self, call: "Call") -> list[EdgeList]:
+        """From the call's topology if it has one, since the caller may have edited the tensors."""
+        wiring, topology = self.wiring, call.topology
+        if wiring is None:
+            return []
+        if topology is None:
+            parts = read_edges(wiring, call.edges, call.sizes)
+        elif wiring.num_types:
+            parts = [topology.pairs(), edge_relations(topology)]
+        else:
+            parts = list(
+                topology.pairs().split([b - a for a, b in pairwise(topology.edge_starts)], 1)
+            )
+        types = (parts.pop(), wiring.num_types) if wiring.num_types else ()
+        ends = zip(parts, wiring.src, wiring.dst)
+        return [
+            EdgeList(e[0], e[1], call.sizes[src], call.sizes[dst], *types) for e, src, dst in ends
+        ]
+
+    def shapes(self, sizes: Sequence[int]) -> list[tuple[int, int]]:
+        return [(sizes[at], width) for at, width in self.outputs]
+
     def allocate(self, sizes: Sequence[int], like: Tensor, dtype: torch.dtype) -> list[Tensor]:
-        return [like.new_empty((sizes[at], width), dtype=dtype) for at, width in self.outputs]
+        return [like.new_empty(shape, dtype=dtype) for shape in self.shapes(sizes)]
 
     @memoised
     def reached(self, live: tuple[bool, ...], needs: tuple[bool, ...]) -> tuple[bool, ...]:
@@ -108,7 +136,7 @@ class Call:
     """
 
     kit: ModuleType
-    topology: Any
+    topology: Any = None
     working: torch.dtype  # The dtype that the kit computes in.
 
     def __init__(
@@ -152,12 +180,12 @@ class Call:
         if (context := _context(self.device)) is not None:
             with context:
                 return self.backward(operands, saved, grads, needs)
-        live = tuple(map(_is_given, grads))
+        live = tuple(map(is_given, grads))
         needs = self.operator.reached(live, needs)
         if True not in needs:
             return [None] * len(needs)
         sparse = self.sparse and {at: x for at, x in self.sparse.items() if not needs[at]}
-        given = self._prepared(list(filter(_is_given, grads)), {})
+        given = self._prepared(list(filter(is_given, grads)), {})
         grads = list(map(dict(zip(compress(count(), live), given)).get, range(len(live))))
         operands = self._prepared(operands, sparse)
         return self.operator.backward(self, operands, saved, grads, live, needs)
@@ -181,14 +209,20 @@ class Call:
             for at, tensor in enumerate(tensors)
         ]
 
-    def plain(self, operands: Sequence[Tensor]) -> list[Tensor]:
-        """The outputs again, in operations that autograd can follow."""
-        twin = Call(self.operator, self.edges, self.sizes, self.dtype, self.scalars, self.extra)
-        twin.kit, twin.working, twin.device = plain, sum_dtype(self.dtype), self.device
-        # A copy, since tables that are derived under a torch.func transform must not be cached.
-        twin.topology = self.topology and self.topology.with_index(self.topology.index)
-        given = [densify(operand).to(twin.working).contiguous() for operand in operands]
-        return [out.to(self.dtype) for out in self.operator.forward(twin, given)[0]]
+    def twin(self, operands: Sequence[Tensor]) -> list[Tensor]:
+        """The outputs, in operations that every transform and exporter can follow."""
+        self.device, dtype = (operands or self.edges)[0].device, self.dtype
+        # Tables that a topology derives under a torch.func transform must not be cached.
+        with nullcontext() if self.topology is None else torch._C._DisableFuncTorch():
+            graph = self.operator.edge_lists(self)
+        with _context(self.device) or nullcontext():
+            given = [densify(operand).to(sum_dtype(dtype)) for operand in operands]
+            return [out.to(dtype) for out in self.operator.twin(self, graph, given)]
+
+
+def edge_relations(topology: Topology) -> Tensor:
+    """Each edge's relation, in the caller's order."""
+    return topology.slot_relations(DST).index_select(0, topology.edge_slots()[DST]).long()
 
 
 def _in_memory(tensor: Tensor, dtype: torch.dtype) -> Tensor:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from pyg_hetero_ext.graph.norms import UNSCALED
@@ -24,6 +25,7 @@ from pyg_hetero_ext.ops.linear import PerEdge
 from pyg_hetero_ext.ops.operator import Call, Grads
 from pyg_hetero_ext.ops.scores import additive_backward, dot_backward
 from pyg_hetero_ext.ops.softmax import attend, attend_backward
+from pyg_hetero_ext.ops.twin import EdgeList, times
 
 QUERY, KEY, VALUE = range(3)
 _SIDES = (DST, SRC, SRC)
@@ -285,3 +287,29 @@ class Paired(MultiHead, name="paired"):
             to_edges.index_copy_(0, topology.entry_edges(DST).long(), to_entries)
             self.edge_features.split(call, to_edges, needs, found)
         return {at: gradient for at, gradient in enumerate(found) if gradient is not None}
+
+    def softmax_groups(self) -> list[list[int]]:
+        if not self.joint:
+            return super().softmax_groups()
+        reached = dict.fromkeys(self.targets)
+        return [[at for at, own in enumerate(self.targets) if own == target] for target in reached]
+
+    def scored(
+        self, call: Call, at: int, edges: EdgeList, operands: list[Tensor]
+    ) -> tuple[Tensor, Tensor]:
+        def project(part: Projected) -> Tensor:
+            weight = None if part.weight < 0 else operands[part.weight]
+            rows = times(operands[part.x], weight, part.shape, part.transposed)
+            rows = rows if part.bias < 0 else rows + operands[part.bias]
+            return rows.unflatten(1, (self.heads, self.channels))
+
+        nodes = (edges.dst, edges.src, edges.src)
+        query, key, *value = [project(p).index_select(0, n) for p, n in zip(self.parts[at], nodes)]
+        shift: Any = 0
+        if self.edge_parts:
+            self.edge_features.of(at, operands, edges)
+            shift = project(self.edge_parts[at])
+        if value:
+            return (query * (key + shift)).sum(2) * call.scalars[0], value[0] + shift
+        raw = F.leaky_relu(query + key + shift, call.scalars[0])
+        return (raw * operands[self.vectors[at]]).sum(2), key

@@ -24,7 +24,8 @@ from pyg_hetero_ext.kernels.csr import INDEX_LIMIT
 from pyg_hetero_ext.kernels.jobs import DST_NODES, SRC, SRC_NODES, SRC_SLOTS
 from pyg_hetero_ext.ops.library import apply
 from pyg_hetero_ext.ops.linear import Linear
-from pyg_hetero_ext.ops.operator import Call, Grads
+from pyg_hetero_ext.ops.operator import Call, Grads, edge_relations
+from pyg_hetero_ext.ops.twin import EdgeList, checked, typed_times
 from pyg_hetero_ext.tracing import constant, is_traced
 
 _captured: set[Topology] = set()  # A CUDA graph reads their tables for as long as it is replayed.
@@ -130,6 +131,22 @@ class _Segments(Linear, name="segments"):
         given = ([*operands, *saved], (), [*grads, *grads], both, (*needs, False))
         return super().backward(call, *given)[:3]
 
+    def edge_lists(self, call: Call) -> list[EdgeList]:
+        if call.topology is not None:
+            return _typed(call.topology.slot_relations(SRC).long())
+        rows, ends = torch.arange(call.sizes[0], device=call.device), call.edges[0][1:]
+        return _typed((rows.unsqueeze(1) >= ends.to(call.device)).sum(1))
+
+    def twin(self, call: Call, graph: list[EdgeList], operands: list[Tensor]) -> list[Tensor]:
+        (x, weight, *bias), types = operands, graph[0].src
+        out = typed_times(x, types, weight, self.layout.jobs[0])
+        return [out + bias[0].index_select(0, types) if bias else out]
+
+
+def _typed(types: Tensor) -> list[EdgeList]:
+    """For a twin, which needs only each row's type."""
+    return [EdgeList(types, types, 0, 0)]
+
 
 def typed_matmul(x: Tensor, type_vec: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     """``x[i] @ weight[type_vec[i]] + bias[type_vec[i]]``. The caller checks all but the types."""
@@ -213,3 +230,13 @@ class _TypedRows(Linear, name="typed rows"):
     def backward(self, call: Call, *arguments: Any) -> list[Tensor | None]:
         run = super().backward if call.topology.num_edges else self.segments.backward
         return run(call, *arguments)
+
+    def edge_lists(self, call: Call) -> list[EdgeList]:
+        if call.topology is None:
+            return _typed(checked(call.edges[0], self.count))
+        if call.topology.num_edges:
+            return _typed(edge_relations(call.topology)[: call.sizes[0]])
+        return self.segments.edge_lists(call)
+
+    def twin(self, call: Call, graph: list[EdgeList], operands: list[Tensor]) -> list[Tensor]:
+        return self.segments.twin(call, graph, operands)

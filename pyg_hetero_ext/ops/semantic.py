@@ -147,3 +147,19 @@ class Semantic(Attention, name="semantic"):
         else:
             grad.index_add_(0, slots, to_rows)
         return [to_weight, to_bias.to(bias.dtype), (to_score @ mean).to(q.dtype).view_as(q)]
+
+    def weighed(self, sums: list[Tensor], operands: list[Tensor]) -> list[Tensor]:
+        weight, bias, q = (operands[at] for at in self.key)
+        z = [self._activate(total.clone()) for total in sums]
+        scores = [
+            (F.linear(own, weight, bias).tanh() * q).sum() / torch.sym_max(own.size(0), 1)
+            for own in z
+        ]
+        weighed = list(z)
+        for target in set(self.targets):
+            rivals = [at for at, own in enumerate(self.targets) if own == target]
+            for at, beta in zip(
+                rivals, torch.stack([scores[at] for at in rivals]).softmax(0).unbind()
+            ):
+                weighed[at] = z[at] * beta
+        return weighed

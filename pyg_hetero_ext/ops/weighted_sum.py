@@ -14,6 +14,7 @@ from pyg_hetero_ext.kernels.dense import sum_dtype
 from pyg_hetero_ext.kernels.jobs import DST, SRC
 from pyg_hetero_ext.kernels.memo import memoised
 from pyg_hetero_ext.ops.operator import Call, Operator
+from pyg_hetero_ext.ops.twin import EdgeList, sum_into
 
 
 @memoised
@@ -70,3 +71,11 @@ class WeightedSum(Operator, name="weighted_sum"):
             matrix = _adjacency(call.topology, DST, call.sizes[DST], call.sizes[SRC])
             found[1] = call.kit.head_dots(matrix, grad, operands[0], self.heads)
         return found
+
+    def twin(self, call: Call, graph: list[EdgeList], operands: list[Tensor]) -> list[Tensor]:
+        src, dst, _, count = graph[0][:4]
+        rows = operands[0].index_select(0, src)
+        if self.heads:
+            rows = (rows.unflatten(1, (self.heads, -1)) * operands[1].unsqueeze(2)).flatten(1)
+        degree = sum_into(torch.ones_like(dst), dst, count).clamp(min=1).unsqueeze(1)
+        return [sum_into(rows, dst, count) / (degree if self.is_mean else 1)]

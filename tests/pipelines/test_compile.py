@@ -5,7 +5,6 @@ from unittest.mock import patch
 
 import pytest
 import torch
-from torch.autograd import forward_ad
 from torch.export import Dim, ShapesCollection
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._pytree import tree_leaves, tree_map
@@ -19,60 +18,12 @@ from pyg_hetero_ext.ops.operator import Operator, operator_for
 from tests.helpers import (
     METADATA,
     assert_close,
-    hetero_graph,
     leaves,
     loss_of,
     typed_edges,
     with_grads,
 )
-from tests.nn.test_to_hetero import Net
-
-
-class Segments(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.weight = torch.nn.Parameter(torch.randn(2, 6, 4))
-
-    def forward(self, x, ptr):
-        return segment_matmul(x, ptr, self.weight)
-
-
-def typed(n):
-    return torch.randn(n, 6), *typed_edges(n, n, 5 * n), torch.rand(5 * n) + 0.5
-
-
-def hetero(n):
-    return hetero_graph(6, sizes={"a": n, "b": n + 1, "c": n + 2}, count=3 * n)
-
-
-CASES = {
-    "segment_matmul": (Segments, lambda n: (torch.randn(n, 6), torch.tensor([0, 3, n]))),
-    "rgcn": (lambda: nn.RGCNConv(6, 4, 5, num_bases=2, norm="sym"), typed),
-    "rgcn_max": (lambda: nn.RGCNConv(6, 4, 5, aggr="max"), typed),
-    "rgcn_ids": (
-        lambda: nn.RGCNConv(40, 4, 5, num_bases=2),
-        lambda n: (torch.arange(n), *typed(n)[1:]),
-    ),
-    "hetero_rgcn": (lambda: nn.HeteroRGCNConv(6, 4, METADATA, norm="node"), hetero),
-    "gat": (lambda: nn.GATConv(6, 5, 3), lambda n: typed(n)[:2]),
-    "gatv2": (lambda: nn.GATv2Conv(6, 5, 3), lambda n: typed(n)[:2]),
-    "transformer": (
-        lambda: nn.TransformerConv(6, 5, 3, beta=True, edge_dim=2),
-        lambda n: (*typed(n)[:2], torch.randn(5 * n, 2)),
-    ),
-    "hetero_linear": (
-        lambda: nn.HeteroLinear(6, 4, 3),
-        lambda n: (torch.randn(40 * n, 6), torch.randint(3, (40 * n,))),
-    ),
-    "gcn": (lambda: nn.GCNConv(6, 5), lambda n: typed(n)[:2]),
-    "hgt": (lambda: nn.HGTConv(6, 15, METADATA, 3), hetero),
-    "han": (lambda: nn.HANConv(6, 15, METADATA, 3), hetero),
-    "hetero_conv": (
-        lambda: nn.HeteroConv({kind: pyg.SAGEConv(6, 4) for kind in METADATA[1]}),
-        hetero,
-    ),
-    "to_hetero": (lambda: nn.to_hetero(Net("gat"), METADATA, targets="c"), hetero),
-}
+from tests.pipelines.cases import CASES, hetero
 
 
 @pytest.fixture(params=CASES)
@@ -136,12 +87,10 @@ def test_make_fx_records_the_kernels(case):
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning")
-def test_jit_and_forward_mode_are_refused_even_without_gradients():
+def test_jit_is_refused_even_without_gradients():
     x, ptr, weight = torch.randn(5, 3), torch.tensor([0, 5]), torch.randn(1, 3, 2)
     with pytest.raises(NotImplementedError, match=r"use torch\.export"):
         torch.jit.trace(lambda x: segment_matmul(x, ptr, weight), x)
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        segment_matmul(forward_ad.make_dual(x, x), ptr, weight)
 
 
 def test_func_grad(case):

@@ -99,7 +99,8 @@ def _joined(parts: Mapping[Any, Any]) -> Tensor:
             raise TypeError(
                 f"A model with bases joins the rows of all types, but {kind!r} has {x!r}"
             )
-    if len({x.shape[-1] if x.dim() > 1 else None for x in values}) > 1:
+    widths = [x.shape[-1] if x.dim() > 1 else None for x in values]
+    if any([width != widths[0] for width in widths]):
         raise ValueError(
             "A model with bases needs one width for all types, got the shapes "
             f"{ {kind: list(x.shape) for kind, x in zip(parts, values)} }: "
