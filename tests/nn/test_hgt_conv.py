@@ -161,3 +161,13 @@ def test_bad_input():
         conv({"a": x["a"], "b": x["b"]}, edges)
     with pytest.raises(IndexError, match=r"edge_index_dict\[\('b', 'to', 'c'\)\] holds"):
         conv(x, {**edges, ("b", "to", "c"): random_edges(9, 5, 25) + 4})
+
+
+def test_every_dtype_is_kept_and_unused_outputs_are_skipped(kernel_device, dtype):
+    conv, exact = build().to(kernel_device, dtype), build()
+    exact.load_state_dict(conv.state_dict())
+    rounded = leaves(hetero_graph(WIDTHS), dtype, kernel_device)
+    given = leaves(rounded, torch.float64)
+    found = with_grads(conv(*rounded)["a"], rounded)
+    assert {tensor.dtype for tensor in found} == {dtype}
+    assert_close(found, with_grads(dense(exact, *given)[0]["a"], given), dtype)

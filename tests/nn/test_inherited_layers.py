@@ -351,3 +351,31 @@ def test_gcn_on_a_bipartite_graph():
     for _ in ("fused", "hooked"):
         assert_close(conv(x, edge_index), matrix / degrees.sqrt() @ conv.lin(x[0]) + conv.bias)
         conv.register_message_forward_hook(lambda *_: None)
+
+
+@pytest.mark.parametrize("layer", [LAYERS[0], LAYERS[9], LAYERS[13], LAYERS[14]], ids=str)
+def test_every_dtype_is_kept(layer, kernel_device, dtype):
+    ours, theirs = both(layer)
+    theirs.double().load_state_dict(ours.to(kernel_device, dtype).state_dict())
+    rounded = leaves(graph(layer), dtype, kernel_device)
+    exact = leaves(rounded, torch.float64)
+    found = with_grads(ours(*rounded), rounded[:1])
+    assert {tensor.dtype for tensor in found} == {dtype}
+    assert_close(found, with_grads(theirs(*exact), exact[:1]), dtype)
+
+
+@pytest.mark.parametrize("name", ["GATv2Conv", "TransformerConv"])
+def test_edge_features_with_unused_outputs(name, kernel_device):
+    def layer(library):
+        options = {"add_self_loops": False} if name == "GATv2Conv" else {}
+        convs = {k: getattr(pyg, name)(6, 2, 2, edge_dim=3, **options) for k in METADATA[1]}
+        return library.HeteroConv(convs).double()
+
+    ours, theirs = layer(nn).to(kernel_device), layer(pyg)
+    ours.load_state_dict(theirs.state_dict())
+    given, found = (*hetero_graph(), {kind: torch.randn(25, 3) for kind in METADATA[1]}), []
+    for conv, device in ((ours, kernel_device), (theirs, "cpu")):
+        inputs = leaves(given, torch.float64, device)
+        weights = [p for key, p in conv.named_parameters() if not key.endswith("lin_key.bias")]
+        found.append(with_grads(conv(*inputs)["a"], [inputs, weights]))
+    assert_close(*found)
