@@ -21,6 +21,7 @@ from pyg_hetero_ext.checks import check_positive
 from pyg_hetero_ext.experiments import checkpoint as checkpoints
 from pyg_hetero_ext.experiments.batches import Batch, FullGraph, MiniBatches, rank_and_world
 from pyg_hetero_ext.experiments.recipes import Recipe
+from pyg_hetero_ext.kernels.dense import order_free_dtype
 
 Batches = Callable[..., Iterator[Batch]]
 
@@ -54,9 +55,8 @@ def _evaluate(model: Module, batches: Iterator[Batch], target: str) -> tuple[Ten
         logits, labels = model(data)[rows], data[target].y[rows]
         classes = logits.size(1)
         counts = torch.bincount(labels * classes + logits.argmax(1), minlength=classes**2)
-        sums.append(
-            torch.cat([counts.double(), F.cross_entropy(logits, labels, reduction="sum")[None]])
-        )
+        loss = F.cross_entropy(logits, labels, reduction="sum")
+        sums.append(torch.cat([counts.to(order_free_dtype(counts.device)), loss[None]]))
     total = torch.stack(sums).sum(0)
     if dist.is_initialized():
         dist.all_reduce(total)

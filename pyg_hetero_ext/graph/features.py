@@ -25,7 +25,14 @@ def densify(x: Tensor, name: Any = "x") -> Tensor:
 def non_zeros(kit: ModuleType, name: str, x: Tensor, dtype: torch.dtype) -> Csr | None:
     """``x`` with values in ``dtype``, or ``None`` if it is better left dense."""
     policy = kit.POLICY
-    if x.layout != torch.strided:
+    if x.layout == torch.sparse_coo:  # MPS cannot convert it to torch's compressed layout.
+        check_sparse(name, x)
+        if x.dense_dim():
+            return None
+        x = x.detach()
+        row, col = x._indices().int()
+        found = Csr.from_entries(row, col, (x.size(0), x.size(1)), x._values())
+    elif x.layout != torch.strided:
         check_sparse(name, x)
         x = x.detach().to_sparse_csr()
         ptr, col = x.crow_indices().int().contiguous(), x.col_indices().int().contiguous()

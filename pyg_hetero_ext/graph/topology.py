@@ -195,6 +195,6 @@ class Topology:
         table = upload(runs, self.index.device)
         table = table.repeat_interleave(table[:, 0], dim=0, output_size=total)
         place = torch.arange(total, device=table.device).add_(table[:, 1])
-        index = self.index.take(place).sub_(table[:, 2]).view(2, 4, -1)
+        index = self.index.view(-1).index_select(0, place).sub_(table[:, 2]).view(2, 4, -1)
         bounds = [[row[r] for r in relations] for row in self.bounds]
         return Topology(index, new[0], new[1:], bounds, self.longest)

@@ -25,4 +25,4 @@ def head_dots(
     """[edges, heads]: ``a[row] . b[col]`` within each head's columns, at each entry's edge."""
     assert matrix.edge is not None
     dots = torch.stack([sddmm(matrix, *p) for p in zip(_by_head(a, heads), _by_head(b, heads))], 1)
-    return torch.empty_like(dots).index_copy_(0, matrix.edge.long(), dots)
+    return torch.empty_like(dots).index_put_((matrix.edge,), dots)

@@ -30,7 +30,8 @@ def attend(
     owner = pieces.owner
     logits = logits._replace(dst=logits.dst.index_select(0, owner))
     out, stats = kit.attention_forward(pieces.matrix, values, logits)
-    peak = torch.segment_reduce(stats.peak, "max", offsets=pieces.merge.ptr, unsafe=True)
+    peak = stats.peak.new_full((by_dst.num_rows, stats.peak.size(1)), -torch.inf)
+    peak.scatter_reduce_(0, owner.long().unsqueeze(1).expand_as(stats.peak), stats.peak, "amax")
     # A piece without edges has the peak -inf, and so no share.
     share = (stats.peak - peak.index_select(0, owner)).exp_().mul_(stats.total)
     total = _merge(kit, pieces, share)

@@ -1,4 +1,7 @@
-"""Kernels made of torch operations, for devices that have no others."""
+"""Kernels made of torch operations, for devices that have no others.
+
+They use no operator that MPS lacks in torch 2.7, such as ``index_copy_`` or ``segment_reduce``.
+"""
 
 import sys
 from functools import partial

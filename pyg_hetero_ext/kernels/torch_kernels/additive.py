@@ -25,7 +25,7 @@ def additive_scores(matrix: Csr, terms: Additive) -> Tensor:
     out = terms.own.new_empty(matrix.num_entries, terms.heads)
     for row, edge, raw in _tiles(matrix, terms):
         vectors = terms.vectors.index_select(0, terms.pick.index_select(0, row)).view_as(raw)
-        out.index_copy_(0, edge.long(), F.leaky_relu_(raw, terms.slope).mul_(vectors).sum(2))
+        out[edge] = F.leaky_relu_(raw, terms.slope).mul_(vectors).sum(2)
     return out
 
 

@@ -121,7 +121,7 @@ def attention_backward(
         _reduce_rows(tile, grad_raw, grad_src, "sum")
         grad_dst.scatter_add_(1, tile.col, grad_raw)
         if grad_edge is not None:
-            grad_edge.index_copy_(0, tile.edge.long(), grad_raw.t())
+            grad_edge[tile.edge] = grad_raw.t()
     return AttentionGrads(
         grad_values, grad_src.t().contiguous(), grad_dst.t().contiguous(), grad_edge
     )

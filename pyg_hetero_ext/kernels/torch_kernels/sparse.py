@@ -7,13 +7,23 @@ from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.policy import TORCH as POLICY
 
 GATHERED_ELEMENTS = 2**22
+# MPS has no embedding_bag before torch 2.9.
+DEVICES_WITH_BAG = ("cpu", "cuda")
 
 
 def bag(x: Tensor, ptr: Tensor, col: Tensor, value: Tensor | None) -> Tensor:
     """A CSR product; ``embedding_bag`` is torch's fastest one."""
     if x.numel() == 0 or col.numel() == 0:
         return x.new_zeros(ptr.numel() - 1, x.size(1))
-    return torch._embedding_bag_forward_only(x, col, ptr, False, 0, False, value, True)[0]
+    if x.device.type in DEVICES_WITH_BAG:
+        return torch._embedding_bag_forward_only(x, col, ptr, False, 0, False, value, True)[0]
+    out, step = x.new_zeros(ptr.numel() - 1, x.size(1)), max(GATHERED_ELEMENTS // x.size(1), 1)
+    row = torch.repeat_interleave(ptr.diff(), output_size=col.numel())
+    for first in range(0, col.numel(), step):
+        tile = slice(first, first + step)
+        terms = x.index_select(0, col[tile])
+        out.index_add_(0, row[tile], terms if value is None else terms.mul_(value[tile, None]))
+    return out
 
 
 def spmm(matrix: Csr, x: Tensor, weight: Tensor | None = None) -> Tensor:
