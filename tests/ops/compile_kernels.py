@@ -1,24 +1,30 @@
 """Compiles, without a GPU, what the Triton back end launches; prints one JSON line per kernel.
 
-Usage: python -m tests.ops.compile_kernels ARCHITECTURE
+Usage: python -m tests.ops.compile_kernels ARCHITECTURE... [--all ARCHITECTURE...]
+
+Those after --all get every launch. The others get the largest matmuls, and each other kernel once.
 """
 
+import argparse
 import json
+import os
 import re
 import subprocess
-import sys
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from pyg_hetero_ext import kernels
 from pyg_hetero_ext.graph.topology import Topology
 from pyg_hetero_ext.kernels import jobs, torch_kernels, triton_kernels
 from pyg_hetero_ext.kernels.jobs import Job, Layout, Scales
 from pyg_hetero_ext.kernels.softmax import Additive, Logits
+from pyg_hetero_ext.kernels.triton_kernels import matmul
 from pyg_hetero_ext.kernels.triton_kernels.launch import Kernel
 from tests.helpers import typed_edges
 
@@ -32,7 +38,7 @@ POINTERS = {
 }
 
 
-def record_launches():
+def record_launches(with_half=True):
     launches = {}
 
     def record(kernel, programs, tensors, scalars, config):
@@ -66,7 +72,7 @@ def record_launches():
         triton_kernels.sddmm(topology.matrix(jobs.DST), x, x)
 
     # Widths 16 to 256 reach every tile shape; wider layers repeat the largest.
-    for dtype in (torch.float32, torch.bfloat16):
+    for dtype in (torch.float32, torch.bfloat16)[: 1 + with_half]:
         for width in (16, 32, 64, 256):
             relational(dtype, width)
         relational(dtype, 500, blocks=100)
@@ -92,12 +98,36 @@ def record_launches():
             triton_kernels.head_sums(by_dst, far, triton_kernels.head_dots(by_dst, own, far, heads))
             scores = triton_kernels.additive_scores(by_dst, terms)
             triton_kernels.additive_gradients(by_dst, terms, scores, None, True)
-    for dtype in (torch.float64, torch.float16):
-        relational(dtype, 256)
-    relational(torch.bfloat16, 256, stored=torch.float32)
+    relational(torch.float64, 256)
+    if with_half:
+        relational(torch.float16, 256)
+        relational(torch.bfloat16, 256, stored=torch.float32)
     torch.set_float32_matmul_precision("high")
     relational(torch.float32, 256)
-    return launches
+    torch.set_float32_matmul_precision("highest")
+    return list(launches)
+
+
+def heaviest(launches):
+    """The matmuls with the largest tiles, and each other kernel's first launch."""
+    chosen = {}
+    for launch in launches:
+        kernel, types, config = launch
+        if kernel not in (matmul.multiply, matmul.outer):
+            chosen.setdefault(kernel, launch)
+        elif config.constants[0] == 256 and types[0] != "*fp16":  # It has bfloat16's tiles.
+            chosen.setdefault((kernel, types[0], config.constants[9]), launch)
+    return list(chosen.values())
+
+
+def kit_for(architecture):
+    """What ``choose`` gives such a GPU under the installed Triton."""
+    with (
+        mock.patch("torch.cuda.get_device_capability", return_value=divmod(architecture, 10)),
+        mock.patch.object(triton_kernels.launch, "try_out"),
+        mock.patch.dict(os.environ, {"CC": "cc", kernels.SETTING: "auto"}),
+    ):
+        return kernels.choose(torch.device("cuda", 0)).kit
 
 
 def report(kernel, types, config, architecture):
@@ -124,18 +154,26 @@ def report(kernel, types, config, architecture):
         usage = subprocess.check_output([tool, "-res-usage", binary.name], text=True)
     ptx = compiled.asm["ptx"]
     return {
+        "architecture": architecture,
         "kernel": kernel.jitted.__name__,
         "types": types,
         "constants": {name: str(value) for name, value in constants.items()},
         "shared": compiled.metadata.shared,
         "registers": int(re.search(r"REG:(\d+)", usage)[1]),
         "spilled": int(re.search(r"STACK:(\d+)", usage)[1]),
-        "tensor_cores": "mma" in ptx,
+        "tensor_cores": bool(re.search(r"mma\.", ptx)),
         "wide_loads": bool(re.search(r"ld\.global\S*\.(v4\.b32|v2\.b64)|cp\.async\.cg", ptx)),
         "atomics": bool(re.search(r"\b(atom|red)\.global", ptx)),
     }
 
 
 if __name__ == "__main__":
-    for launch in record_launches():
-        print(json.dumps(report(*launch, int(sys.argv[1]))), flush=True)
+    parser = argparse.ArgumentParser()
+    parser.add_argument("some", nargs="*", type=int)
+    parser.add_argument("--all", nargs="*", type=int, default=[])
+    args = parser.parse_args()
+    for architecture in (*args.some, *args.all):
+        if (kit := kit_for(architecture)).NAME == "triton":
+            launches = record_launches(kit.SUPPORTS_HALF)
+            for launch in launches if architecture in args.all else heaviest(launches):
+                print(json.dumps(report(*launch, architecture)), flush=True)

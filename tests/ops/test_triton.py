@@ -6,6 +6,7 @@ import json
 import os
 import subprocess
 import sys
+from collections import Counter
 from unittest import mock
 
 import pytest
@@ -19,23 +20,30 @@ needs_triton = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason
 
 
 @needs_triton
-@pytest.mark.parametrize("architecture", [80, 90])
-def test_compiles_ahead_of_time(architecture):
-    command = [sys.executable, "-m", "tests.ops.compile_kernels", str(architecture)]
+@pytest.mark.parametrize("arguments", ["--all 90", "75 80 86 89 120"])
+def test_compiles_ahead_of_time(arguments):
+    command = [sys.executable, "-m", "tests.ops.compile_kernels", *arguments.split()]
     output = subprocess.check_output(
         command, env={**os.environ, "TRITON_INTERPRET": "0"}, text=True
     )
     reports = [json.loads(line) for line in output.splitlines()]
-    assert len({report["kernel"] for report in reports}) == 17
+    architectures = {int(word) for word in arguments.split() if word.isdigit()}
+    if importlib.import_module("triton").__version__.startswith("3.3.0"):
+        architectures.discard(120)  # It gets the torch kernels.
+    compiled = {(report["architecture"], report["kernel"]) for report in reports}
+    assert Counter(architecture for architecture, _ in compiled) == dict.fromkeys(architectures, 17)
     for report in reports:
+        architecture = report["architecture"]
         if report["kernel"] == "sum_rows" and int(report["constants"]["WIDTH"]) in (64, 256):
             assert report["wide_loads"], report
-        assert report["shared"] <= 99 * 1024, report  # The least that any sm_80 or later card has.
+        # A block may have 64 KB on sm_75, and at least 99 KB on any later card.
+        assert report["shared"] <= (64 if architecture == 75 else 99) * 1024, report
+        assert report["spilled"] <= 1024, report  # Half precision on sm_75 would spill 4 to 11 KB.
         assert not report["atomics"], report
         if report["kernel"] in ("multiply", "outer") and report["types"][0] != "*fp64":
-            assert report["tensor_cores"], report
+            assert report["tensor_cores"] == (architecture >= 80), report
             assert report["wide_loads"] or report["constants"]["IN"] == "500", report
-            assert report["spilled"] == 0 or architecture == 80, report
+            assert report["spilled"] == 0 or architecture != 90, report
 
 
 @needs_triton
