@@ -10,7 +10,7 @@ and stay for as long as it does.
 import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -19,6 +19,7 @@ from torch import Tensor
 from pyg_hetero_ext import kernels
 from pyg_hetero_ext.graph.topology import Topology
 from pyg_hetero_ext.graph.wiring import Wiring, check_size
+from pyg_hetero_ext.kernels import streams
 from pyg_hetero_ext.kernels.csr import INDEX_LIMIT
 
 MAX_GRAPHS, MAX_EDGES = 512, 2**24
@@ -30,14 +31,22 @@ _Place = tuple[int, int, tuple[int, ...]]  # A tensor's address, number of eleme
 
 @dataclass(eq=False)
 class Entry:
-    """``places`` has each relation's edge index, or the only one and its types; or is empty."""
+    """``places`` has each relation's edge index, or the only one and its types; or is empty.
+
+    ``buffers`` are those of the ``Plan`` that the entry stands for.
+    """
 
     topology: Topology
     copy: Tensor | None
     places: tuple[_Place, ...]
     is_typed: bool = False
+    buffers: Sequence[Tensor] = ()
     scope: object = None
     watchers: list[weakref.ref] = field(default_factory=list)
+
+    def share(self, step: Callable[..., None]) -> None:
+        """Applies ``streams.built`` or ``streams.use`` to its tensors."""
+        step(self, None, (self.topology.index, self.copy, self.buffers))
 
 
 class _Recent(OrderedDict[Hashable, Entry]):
@@ -76,9 +85,15 @@ def _places_of(tensors: Sequence[Tensor]) -> tuple[_Place, ...]:
     return tuple(zip(addresses, counts, map(Tensor.stride, tensors)))
 
 
-def freeze(tensors: Sequence[Tensor], topology: Topology, typed: bool) -> Entry:
+def freeze(
+    tensors: Sequence[Tensor], topology: Topology, typed: bool, buffers: Sequence[Tensor]
+) -> Entry:
     """Registers a ``Plan``'s tensors, which nobody edits, for as long as the result lives."""
-    entry = Entry(topology, None, _places_of(tensors), typed)
+    entry = Entry(topology, None, _places_of(tensors), typed, buffers)
+    if topology.index.is_cuda:
+        streams.notice(topology.index)
+        if streams.several:
+            entry.share(streams.built)
     _frozen.update({place: entry for place in entry.places if place[1]})
     return entry
 
@@ -99,6 +114,12 @@ def find(
     places = _places_of(tensors)
     loops = wiring.count_loops(sizes) if wiring.has_loops else ()
     key = (places, wiring.form, loops)
+    if tensors[0].is_cuda:
+        streams.notice(tensors[0])
+        if streams.several:
+            for known in (_of_plans.get(key), _recent.get(key), *map(_frozen.get, places)):
+                if known is not None:
+                    known.share(streams.use)
     entry = _of_plans.get(key) if _of_plans else None
     if entry is None:
         given, entry = tensors, _recent.get(key)
@@ -112,6 +133,8 @@ def find(
                     _recent.move_to_end(key)
         else:
             entry = _make(key, wiring, tensors, sizes, scope, sorted_side)
+            if streams.several:
+                entry.share(streams.built)
             _keep(key, entry, given)
         entry.scope, _newest[0] = scope, key
     if not wiring.fits(entry.topology, sizes):
@@ -192,6 +215,8 @@ def _from_parent(parent: Entry | None, wiring: Wiring, places: Sequence[_Place])
     """The topology of some of another graph's relations, which is sorted already."""
     if parent is None or parent.is_typed != bool(wiring.num_types):
         return None
+    if streams.several:
+        parent.share(streams.use)
     topology, count = parent.topology, parent.topology.num_relations
     if parent.is_typed:
         fits = places == parent.places and count <= wiring.num_types

@@ -57,7 +57,7 @@ class Sorted:
         tensors = self.parts if edge_type is None else (*self.parts, edge_type)
         # Or torch 2.7's garbage collection may drop the cache's weak references to them.
         self._storages = [pairs.untyped_storage(), tensors[-1].untyped_storage()]
-        self._entry = cache.freeze(tensors, topology, edge_type is not None)
+        self._entry = cache.freeze(tensors, topology, edge_type is not None, self.buffers())
         self._moved: tuple[Any, Any] = (None, None)
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -76,7 +76,8 @@ class Csr:
         """No row is longer. Whoever knows such a bound sets it, which spares a wait."""
         return int(self.lengths().max()) if self.num_entries else 0
 
-    @cached_property
+    @property
+    @memoised
     def transposed(self) -> "Csr":
         shape = (self.num_cols, self.num_rows)
         return Csr.from_entries(self.col, self.rows(), shape, self.value, self.edge)

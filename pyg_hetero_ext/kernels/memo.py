@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+from pyg_hetero_ext.kernels import streams
+
 Result = TypeVar("Result")
 
 
@@ -15,7 +17,12 @@ def memoised(function: Callable[..., Result]) -> Callable[..., Result]:
         memo, key = owner.__dict__.setdefault("_memo", {}), (function, args)
         found = memo.get(key, memo)
         if found is memo:
-            found = memo[key] = function(owner, *args)
+            found = function(owner, *args)
+            if streams.several:  # Threads may build two results at once, so ids tell them apart.
+                streams.built(owner, (key, id(found)), found)
+            memo[key] = found
+        elif streams.several:
+            streams.use(owner, (key, id(found)), found)
         return found
 
     return lookup

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils._pytree import tree_map_only
 
 from pyg_hetero_ext import nn
 from pyg_hetero_ext.kernels import backend
@@ -73,6 +74,34 @@ def test_cuda_repeats_its_bits_also_on_another_stream(case):
         other = seeded_step(case[0], leaves(case[1], torch.float32, "cuda"))[1:]
     stream.synchronize()
     assert_same_bits(other, first)
+
+
+@pytest.mark.parametrize("planned", [False, True], ids=["cached", "planned"])
+def test_cuda_streams_share_a_graphs_tables(case, planned):
+    model, inputs = case
+    model.eval()
+    expected = seeded_step(model, inputs)
+    x, *graph = leaves(inputs, torch.float32, "cuda")
+    graph = tree_map_only(torch.Tensor, torch.clone, graph)  # Nothing is built for these yet.
+    graph = [model.plan(*graph)] if planned else graph
+    first, second = torch.cuda.Stream(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    found = []
+    for stream, cycles in ((first, 10**9), (second, 0), (second, 10**9)):
+        with torch.cuda.stream(stream):
+            torch.cuda._sleep(cycles)  # The other stream gets ahead.
+            out, *grads = seeded_step(model, (x, *graph))
+            found.append([tree_map_only(torch.Tensor, torch.Tensor.detach, out), *grads])
+            del out
+    # The first stream would get the tables' memory again, while the second has yet to read it.
+    kept = graph if not planned else None  # The caller's own tensors are the caller's to keep.
+    del graph
+    with torch.cuda.stream(first):
+        filling = [torch.zeros(2**n, device="cuda") for n in range(7, 22) for _ in range(8)]
+    torch.cuda.synchronize()
+    del kept, filling
+    for result in found:
+        assert_same_bits(result, expected)
 
 
 def test_cuda_graph_captures_a_training_step(case):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
+from pyg_hetero_ext.kernels import streams
 from pyg_hetero_ext.kernels.csr import Csr
 from pyg_hetero_ext.kernels.dense import sum_dtype
 from pyg_hetero_ext.kernels.jobs import SRC_SLOTS, Layout, Scales, crosses
@@ -72,6 +73,8 @@ def _program(
         needs,
         wants_edges,
     )
+    if operands[0].is_cuda:
+        streams.notice(operands[0])
     if topology is None:
         program = _recent_plan(layout, None, key)
         if program and device.type == "cuda" and torch.cuda.is_current_stream_capturing():
@@ -97,6 +100,8 @@ def _run(
     """Puts the results in ``found``, and returns all buffers."""
     buffers, dtype = program.tables.copy(), program.dtype
     like = buffers[""]
+    if streams.several:
+        streams.use(program, None, (program.tables, program.entries))
     for name, joined in program.inputs.items():
         parts = [*map(inputs.__getitem__, joined.firsts)]
         if joined.flattened:
@@ -115,7 +120,11 @@ def _run(
         if last is None or last[0]() is not scales:
             factors = (scales.src, scales.dst, edge_weight)
             last = weakref.ref(scales), entry_values(program.entries, *factors, sum_dtype(dtype))
+            if streams.several and edge_weight is None:
+                streams.built(last[1], None, last[1])
             program.last_values = last if edge_weight is None else None
+        elif streams.several:
+            streams.use(last[1], None, last[1])
         buffers["values"] = last[1]
     for name, joined in program.results.items():
         count = len(joined.firsts)

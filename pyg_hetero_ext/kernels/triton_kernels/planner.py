@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
+from pyg_hetero_ext.kernels import streams
 from pyg_hetero_ext.kernels.jobs import ONES, ROWS, Job, Layout
 from pyg_hetero_ext.kernels.triton_kernels import matmul
 from pyg_hetero_ext.kernels.triton_kernels.entries import FAR_NODE, FIXED, NODE, SLOT
@@ -76,7 +77,10 @@ def plan(layout: Layout, topology: "Topology | None", fields: tuple[Any, ...]) -
         raise RuntimeError("A CUDA graph cannot capture a first step: run one before capturing")
     if 0 in layout.widths or any([0 in job.shape for job in layout.jobs]):
         return None
-    return _Planner(layout, topology, call).program
+    program = _Planner(layout, topology, call).program
+    if streams.several:
+        streams.built(program, None, program.tables)
+    return program
 
 
 def _group(layout: Layout, call: Call) -> tuple[list[list[Job]], list[Job]]:
