@@ -8,8 +8,11 @@ import warnings
 
 import pytest
 import torch
+from torch_geometric import nn as pyg
 
-from pyg_hetero_ext import kernels
+from pyg_hetero_ext import kernels, nn
+from tests.conftest import keep_comparisons_boolean
+from tests.helpers import assert_same_model, typed_edges
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 CACHES = (kernels._cpu_backend, kernels._backend, kernels._warn_once)
@@ -101,6 +104,26 @@ def test_gpus_of_one_machine_differ(machine):
     assert len(messages) == 1
 
 
+@pytest.mark.skipif(torch.cuda.is_available(), reason="runs in Triton's interpreter")
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16], ids=str)
+def test_below_sm_80_kernels_get_float32_for_half_precision(machine, monkeypatch, half):
+    machine((7, 5))
+    kit, dtypes = kernels.choose(GPU).kit, set()
+    launch = kit.launch.Kernel.__call__
+
+    def spy(kernel, programs, tensors, *rest):
+        dtypes.update(tensor.dtype for tensor in tensors if tensor.is_floating_point())
+        launch(kernel, programs, tensors, *rest)
+
+    monkeypatch.setattr(kernels, "backend", lambda _: kit)
+    monkeypatch.setattr(kit.launch.Kernel, "__call__", spy)
+    keep_comparisons_boolean(monkeypatch)
+    x, (edges, types) = torch.randn(17, 6), typed_edges()
+    assert_same_model(nn.RGCNConv(6, 4, 5), pyg.RGCNConv(6, 4, 5), x, edges, types, dtype=half)
+    assert_same_model(nn.GATConv(6, 4, 2), pyg.GATConv(6, 4, 2), x, edges, dtype=half)
+    assert dtypes == {torch.float32}
+
+
 def test_rocm(monkeypatch):
     monkeypatch.setattr(torch.version, "hip", "6.3.0")
     assert_falls_back(GPU, "ROCm")
@@ -113,6 +136,7 @@ def test_triton_is_not_installed(monkeypatch):
     assert_falls_back(GPU, "not installed")
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="Triton for Windows brings its own")
 def test_no_c_compiler(machine, monkeypatch, tmp_path):
     machine((8, 0))
     monkeypatch.delenv("CC")
