@@ -193,8 +193,8 @@ class Topology:
                 runs.append((count - new[unit][-1], base, 0))
         total = 8 * (count + 1)
         table = upload(runs, self.index.device)
-        table = table.repeat_interleave(table[:, 0], dim=0, output_size=total)
-        place = torch.arange(total, device=table.device).add_(table[:, 1])
-        index = self.index.view(-1).index_select(0, place).sub_(table[:, 2]).view(2, 4, -1)
+        _, move, less = table.repeat_interleave(table[:, 0], dim=0, output_size=total).unbind(1)
+        place = torch.arange(total, device=table.device).add_(move)
+        index = self.index.view(-1).index_select(0, place).sub_(less).view(2, 4, -1)
         bounds = [[row[r] for r in relations] for row in self.bounds]
         return Topology(index, new[0], new[1:], bounds, self.longest)
