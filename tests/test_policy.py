@@ -31,7 +31,7 @@ THRESHOLDS = [
     ("task_work", 1, 2**40, (threads, "_openmp"), {}),
     ("onednn_from", 1, 2**40, (torch.ops.mkldnn, "_linear_pointwise"), {"largest_weight": 1}),
     ("own_buffer_from", 2**40, 1, (torch.Tensor, "unsafe_split_with_sizes"), {}),
-    ("huge_pages_from", 1, 2**40, (dense.np, "empty"), {}),
+    ("huge_pages_from", 1, 2**40, (dense, "_ask_for_huge_pages"), {}),
 ]
 # The Triton back end's own are forced by the tests of its jobs.
 OF_TRITON = {"alone_from", "outer_programs", "outer_rows"}
