@@ -2,6 +2,7 @@
 
 import pickle
 from collections import Counter
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from pyg_hetero_ext import kernels, nn
 from pyg_hetero_ext.kernels import streams
 from tests.helpers import METADATA, hetero_graph, leaves, loss_of, typed_edges
 from tests.nn.test_to_hetero import Net
+from tests.training.cases import CASES as TRAINED
 
 
 class Stream:
@@ -107,6 +109,10 @@ CASES = {
     "hgt": (lambda: nn.HGTConv(6, 6, METADATA, 3), hetero_graph),
     "sage": (lambda: nn.to_hetero(Net("sage"), METADATA), hetero_graph),
     "gat": (lambda: nn.to_hetero(Net("gat"), METADATA), hetero_graph),
+    **{
+        name: (partial(TRAINED[name].build, nn), partial(TRAINED[name].graph, False))
+        for name in ("bases_sage", "bases_gcn")
+    },
 }
 
 

@@ -85,7 +85,7 @@ class Wiring:
         else:
             parts = [a.pairs(name) for name, a in zip(self.names, self.adjacencies(tensors))]
             if any(loops):
-                parts, sorted_side = list(map(_with_loops, parts, loops)), None
+                parts, sorted_side = list(map(with_loops, parts, loops)), None
             pairs, counts = torch.cat(parts, 1), [part.shape[1] for part in parts]
         edge_starts = [0] * (self.num_types or 1)
         for count in counts:
@@ -118,7 +118,7 @@ def check_size(count: int) -> None:
         raise ValueError(f"The graph has {count:,} nodes or edges; the limit is {INDEX_LIMIT:,}")
 
 
-def _with_loops(pairs: Tensor, count: int) -> Tensor:
+def with_loops(pairs: Tensor, count: int) -> Tensor:
     if count == 0:
         return pairs
     src, dst = pairs

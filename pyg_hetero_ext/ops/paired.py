@@ -284,7 +284,7 @@ class Paired(MultiHead, name="paired"):
         ]
         if to_entries is not None:
             to_edges = to_entries.new_empty(call.topology.num_edges, to_entries.size(1))
-            to_edges.index_copy_(0, topology.entry_edges(DST).long(), to_entries)
+            to_edges[topology.entry_edges(DST)] = to_entries
             self.edge_features.split(call, to_edges, needs, found)
         return {at: gradient for at, gradient in enumerate(found) if gradient is not None}
 

@@ -12,7 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from pyg_hetero_ext.graph.norms import symmetric
-from pyg_hetero_ext.graph.wiring import Wiring, _with_loops
+from pyg_hetero_ext.graph.wiring import Wiring, with_loops
 from pyg_hetero_ext.kernels.dense import order_free_dtype
 from pyg_hetero_ext.kernels.jobs import ONES, ROWS, Job
 from pyg_hetero_ext.kernels.softmax import Logits
@@ -44,7 +44,7 @@ def read_edges(wiring: Wiring, tensors: Sequence[Tensor], sizes: Sequence[int]) 
     found = []
     for at, adjacency in enumerate(wiring.adjacencies(tensors)):
         pairs, ends = adjacency.pairs(), (sizes[wiring.src[at]], sizes[wiring.dst[at]])
-        found.append(_with_loops(pairs, torch.sym_min(*ends)) if wiring.loops[at] else pairs)
+        found.append(with_loops(pairs, torch.sym_min(*ends)) if wiring.loops[at] else pairs)
     return [*found, checked(tensors[-1], wiring.num_types)] if wiring.num_types else found
 
 

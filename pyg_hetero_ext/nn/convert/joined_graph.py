@@ -3,6 +3,7 @@
 import atexit
 import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from itertools import pairwise
 from typing import Any
 
@@ -17,6 +18,7 @@ from pyg_hetero_ext.graph.formats import Adjacency, read_adjacency
 from pyg_hetero_ext.graph.plan import Sorted
 from pyg_hetero_ext.graph.topology import Topology
 from pyg_hetero_ext.graph.wiring import Wiring, check_size
+from pyg_hetero_ext.kernels import streams
 from pyg_hetero_ext.kernels.dense import sum_dtype, upload
 from pyg_hetero_ext.kernels.jobs import DST, SRC
 from pyg_hetero_ext.nn.schema import features_of, no_edges
@@ -25,6 +27,7 @@ from pyg_hetero_ext.tracing import is_traced
 Spans = Mapping[Any, tuple[int, int]]  # By node type: its first id, and its number of nodes.
 
 
+@dataclass(eq=False)
 class JoinedGraph:
     """Edges [2, edges], and for each the number of its type.
 
@@ -32,10 +35,11 @@ class JoinedGraph:
         frozen: keeps the two tensors in the cache of graphs, as a ``Plan`` does.
     """
 
-    def __init__(self, pairs: Tensor, edge_type: Tensor, num_types: int) -> None:
-        self.pairs, self.edge_type, self.num_types = pairs, edge_type, num_types
-        self.frozen: Sorted | None = None
-        self._derived: dict[Any, Any] = {}
+    pairs: Tensor
+    edge_type: Tensor
+    num_types: int
+    frozen: Sorted | None = None
+    _derived: dict[Any, Any] = field(default_factory=dict)
 
     def _derive(self, make: Callable[..., Any], *sizes: Any) -> Any:
         """``make(self, *sizes)``, which is kept with the graph."""
@@ -44,6 +48,10 @@ class JoinedGraph:
         if self._derived.get(make, (None,))[0] != sizes:
             with torch.inference_mode(False):
                 self._derived[make] = sizes, make(self, *sizes)
+            if streams.several:
+                streams.built(self, make, self._derived[make])
+        elif streams.several:
+            streams.use(self, make, self._derived[make])
         return self._derived[make][1]
 
     def with_loops(self, count: int) -> "JoinedGraph":
@@ -146,6 +154,10 @@ def join(
         check_size(max([sum(span) for spans in ends for span in spans.values()], default=0))
         with torch.inference_mode(False):
             known = _joined[topology] = offsets, _frozen(topology, edges, offsets)
+        if streams.several:
+            streams.built(known[1], None, known[1])
+    elif streams.several:
+        streams.use(known[1], None, known[1])
     return known[1], counts
 
 
