@@ -13,15 +13,20 @@ from torch_geometric.loader import NeighborLoader
 from torch_geometric.typing import WITH_PYG_LIB, WITH_TORCH_SPARSE
 
 from pyg_hetero_ext.checks import check_positive
-from pyg_hetero_ext.experiments.datasets import Task
+from pyg_hetero_ext.experiments.datasets import is_entity_graph
+from pyg_hetero_ext.experiments.task import Task
 from pyg_hetero_ext.transforms import AddLayerPlans
 
 
 class Batch(NamedTuple):
-    """``rows`` of the target type are scored; ``size`` counts those of all processes."""
+    """``rows`` of the target type are scored, and are the full graph's ``nodes``.
+
+    ``size`` counts those of all processes.
+    """
 
     data: HeteroData
     rows: Tensor
+    nodes: Tensor
     size: int
 
 
@@ -30,13 +35,15 @@ def rank_and_world() -> tuple[int, int]:
 
 
 class FullGraph:
+    is_shared = False
+
     def __init__(self, task: Task, device: torch.device) -> None:
         self.data = copy.copy(task.data).to(device)
 
     def __call__(
         self, nodes: Tensor, batch_order: torch.Generator | None = None
     ) -> Iterator[Batch]:
-        yield Batch(self.data, nodes, nodes.numel())
+        yield Batch(self.data, nodes, nodes, nodes.numel())
 
 
 class _Subgraphs(Dataset):
@@ -68,6 +75,8 @@ class MiniBatches:
     The workers last from one pass to the next, so a new pass ends the one before.
     """
 
+    is_shared = True
+
     def __init__(
         self,
         task: Task,
@@ -77,7 +86,7 @@ class MiniBatches:
         num_workers: int = 0,
     ) -> None:
         check_positive("batch_size", batch_size)
-        if task.target == "entity":
+        if is_entity_graph(task):
             raise ValueError(
                 f"batch_size cannot be used with {task.name}: its model needs every node"
             )
@@ -107,5 +116,26 @@ class MiniBatches:
         shares = [seeds[rank::world].tolist() or seeds[:1].tolist() for seeds in batches]
         self.requests[:] = zip(shares, torch.randint(2**31, (len(shares),)).tolist())
         for data, seeds in zip(self.loader, batches):
-            rows = torch.arange(seeds[rank::world].numel())
-            yield Batch(data.to(self.device, non_blocking=True), rows, seeds.numel())
+            own = seeds[rank::world]
+            data = data.to(self.device, non_blocking=True)
+            yield Batch(data, torch.arange(own.numel()), own, seeds.numel())
+
+
+Batches = FullGraph | MiniBatches
+
+
+def make_batches(
+    task: Task,
+    hops: int,
+    device: torch.device,
+    batch_size: int | None,
+    num_neighbors: int,
+    num_workers: int = 0,
+) -> Batches:
+    if num_workers < 0:
+        raise ValueError(f"num_workers must not be negative, got {num_workers}")
+    if batch_size is not None:
+        return MiniBatches(task, device, batch_size, [num_neighbors] * hops, num_workers)
+    if num_workers:
+        raise ValueError(f"num_workers={num_workers} needs a batch_size, as workers sample batches")
+    return FullGraph(task, device)

@@ -1,8 +1,6 @@
 """Training checkpoints: written atomically, and read without running any code."""
 
-import contextlib
 import io
-import os
 import zipfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -12,37 +10,23 @@ import torch
 from torch.nn import Module
 from torch.optim import Optimizer
 
+from pyg_hetero_ext.experiments.files import replace_file
+
 # Format 2 added state["parameters"], the names of the optimiser's parameters.
 FORMAT, READABLE = 2, (1, 2)
 
 
 def save(path: Path, settings: dict[str, Any], state: dict[str, Any]) -> None:
-    """Replaces ``path``, or leaves it as it was and nothing beside it."""
     # In memory first: torch's writer turns a failed write into an error about its archive.
     content = io.BytesIO()
     torch.save({"format": FORMAT, "settings": settings, "state": state}, content)
-    partial = path.with_name(f".{path.name}.partial")
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with partial.open("wb") as file:
-            file.write(content.getbuffer())
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    except OSError as error:
-        kept = "; the previous one is intact" if os.path.isfile(path) else ""
-        raise OSError(
-            error.errno, f"Could not write the checkpoint {path} ({error.strerror or error}){kept}"
-        ) from error
-    finally:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    replace_file(path, [content.getbuffer()], "checkpoint")
 
 
-def load(path: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
-    """The saved state, or ``None`` if there is no file yet."""
+def load(path: Path) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The saved settings and state."""
     if not path.exists():
-        return None
+        raise FileNotFoundError(f"There is no checkpoint {path}")
     try:
         with zipfile.ZipFile(path) as archive:  # torch.load does not verify the checksums.
             if archive.testzip() is not None:
@@ -56,10 +40,17 @@ def load(path: Path, settings: dict[str, Any]) -> dict[str, Any] | None:
         ) from error
     if version not in READABLE:
         raise ValueError(f"{path} has format {version}, but this release reads formats {READABLE}")
-    changed = {key: value for key, value in saved_settings.items() if settings.get(key) != value}
-    if changed:
-        raise ValueError(f"{path} belongs to another run, with {changed}; it was left as it is")
-    return state
+    return saved_settings, state
+
+
+def load_weights(path: Path, model: Module, weights: dict[str, Any]) -> None:
+    try:
+        model.load_state_dict(weights)
+    except RuntimeError as error:
+        raise ValueError(
+            f"{path} belongs to another run, whose weights do not fit this graph and model; it "
+            f"was left as it is. {error}"
+        ) from error
 
 
 def load_optimizer_state(

@@ -2,7 +2,6 @@
 
 import http.client
 import zipfile
-from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -13,24 +12,23 @@ from torch_geometric.data import HeteroData
 from torch_geometric.utils import index_to_mask
 
 from pyg_hetero_ext.experiments.synthetic import synthetic_dblp
+from pyg_hetero_ext.experiments.task import Task
 
 _FOLDERS = {"dblp": "DBLP", "imdb": "IMDB", "aifb": "Entities", "mutag": "Entities"}
 DATASETS = ("synthetic", "synthetic-large", *_FOLDERS)
 ENTITY_EDGES = ("entity", "to", "entity")
 
 
-@dataclass
-class Task:
-    """``data[target]`` has ``y`` and the masks of the training, validation and test nodes."""
+def is_dblp(task: Task) -> bool:
+    """DBLP, or one of the synthetic graphs that stand in for it."""
+    has_schema = set(task.data.node_types) == {"author", "paper", "term", "conference"}
+    return has_schema and task.name in ("dblp", "synthetic", "synthetic-large")
 
-    name: str
-    data: HeteroData
-    target: str
-    metapaths: list[list[tuple[str, str]]] = field(default_factory=list)
 
-    @property
-    def num_classes(self) -> int:
-        return int(self.data[self.target].y.max()) + 1
+def is_entity_graph(task: Task) -> bool:
+    """AIFB or MUTAG, whose relations lie in one ``edge_type`` tensor."""
+    is_named = task.name in ("aifb", "mutag") and task.data.edge_types == [ENTITY_EDGES]
+    return is_named and "edge_type" in task.data[ENTITY_EDGES]
 
 
 def _paths(*chains: str) -> list[list[tuple[str, str]]]:
@@ -82,7 +80,7 @@ def _read(dataset: Any, *args: str) -> Any:
 def _as_entities(graph: Any) -> HeteroData:
     """One node type, with each edge's relation in ``edge_type``. There is no validation split."""
     data, count = HeteroData(), graph.num_nodes
-    y = torch.zeros(count, dtype=torch.long)
+    y = torch.full((count,), -1)
     y[graph.train_idx], y[graph.test_idx] = graph.train_y, graph.test_y
     data["entity"].update(
         {

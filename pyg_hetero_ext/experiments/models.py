@@ -1,4 +1,4 @@
-"""Reference models. Each takes a ``HeteroData`` and returns the target nodes' logits.
+"""Reference models. Each takes a ``HeteroData`` and returns the target nodes' outputs.
 
 Given a mini-batch with ``plans``, they compute and return only those of its seed nodes.
 """
@@ -13,8 +13,13 @@ from torch.nn import Module, ModuleList
 from torch_geometric.data import HeteroData
 from torch_geometric.nn import GATConv, Linear, SAGEConv
 
-from pyg_hetero_ext.experiments.datasets import ENTITY_EDGES, Task
+from pyg_hetero_ext.experiments.datasets import ENTITY_EDGES, is_dblp
+from pyg_hetero_ext.experiments.task import Task
 from pyg_hetero_ext.nn import HeteroRGCNConv, HGTConv, NodeEncoder, RGCNConv, layer_targets
+from pyg_hetero_ext.nn.keys import type_keys
+
+# Larger first values would drown what a short run learns, and let a model memorise its nodes.
+_EMBEDDING_STD = 0.01
 
 
 def _edges_by_layer(data: HeteroData, num_layers: int) -> list[Any]:
@@ -24,6 +29,35 @@ def _edges_by_layer(data: HeteroData, num_layers: int) -> list[Any]:
     if len(plans) != num_layers:
         raise ValueError(f"data.plans is for {len(plans)} layers, but the model has {num_layers}")
     return plans
+
+
+def _node_ids(data: HeteroData) -> dict[str, Tensor] | None:
+    return data.collect("n_id", allow_empty=True) or None
+
+
+class Features(Module):
+    """The graph's ``x_dict``, with learned embeddings for the node types that have no ``x``."""
+
+    def __init__(self, task: Task, channels: int = 64) -> None:
+        super().__init__()
+        bare = HeteroData()
+        for kind, store in task.data.node_items():
+            if "x" not in store:
+                bare[kind].num_nodes = store.num_nodes
+        self.encoder = _encoder(task, bare, channels) if bare.node_types else None
+
+    def forward(self, data: HeteroData) -> dict[str, Tensor]:
+        if self.encoder is None:
+            return data.x_dict
+        return {**data.collect("x", allow_empty=True), **self.encoder({}, _node_ids(data))}
+
+
+def _encoder(task: Task, data: HeteroData, channels: int) -> NodeEncoder:
+    encoder = NodeEncoder(data, channels)
+    if not is_dblp(task):  # Its recorded results start from torch's standard normal values.
+        for table in encoder.embeddings.parameters():
+            torch.nn.init.normal_(table, std=_EMBEDDING_STD)
+    return encoder
 
 
 class RGCN(Module):
@@ -40,7 +74,7 @@ class RGCN(Module):
         super().__init__()
         metadata = task.data.metadata()
         self.target, self.dropout = task.target, dropout
-        self.encoder = NodeEncoder(task.data, channels)
+        self.encoder = _encoder(task, task.data, channels)
         self.convs = ModuleList(
             HeteroRGCNConv(channels, channels, metadata, targets=targets, **options)
             for targets in layer_targets(metadata, task.target, num_layers)
@@ -48,7 +82,7 @@ class RGCN(Module):
         self.head = Linear(channels, task.num_classes)
 
     def forward(self, data: HeteroData) -> Tensor:
-        x = self.encoder(data.x_dict, data.collect("n_id", allow_empty=True) or None)
+        x = self.encoder(data.collect("x", allow_empty=True), _node_ids(data))
         weights = data.collect("edge_weight", allow_empty=True)
         for conv, edges in zip(self.convs, _edges_by_layer(data, len(self.convs))):
             x = {kind: h.relu() for kind, h in conv(x, edges, weights).items()}
@@ -69,7 +103,7 @@ class HGT(Module):
         super().__init__()
         metadata = task.data.metadata()
         self.target, self.dropout = task.target, dropout
-        self.encoder = NodeEncoder(task.data, channels)
+        self.encoder = _encoder(task, task.data, channels)
         self.convs = ModuleList(
             HGTConv(channels, channels, metadata, heads, targets=targets)
             for targets in layer_targets(metadata, task.target, num_layers)
@@ -77,7 +111,7 @@ class HGT(Module):
         self.head = Linear(channels, task.num_classes)
 
     def forward(self, data: HeteroData) -> Tensor:
-        x = self.encoder(data.x_dict, data.collect("n_id", allow_empty=True) or None)
+        x = self.encoder(data.collect("x", allow_empty=True), _node_ids(data))
         for conv, edges in zip(self.convs, _edges_by_layer(data, len(self.convs))):
             x = conv({kind: self._normalised(h) for kind, h in x.items()}, edges)
         return self.head(self._normalised(x[self.target]))
@@ -107,9 +141,10 @@ class HAN(Module):
         super().__init__()
         self.target, self.dropout = task.target, dropout
         self.conv, self.head = conv, Linear(conv.out_channels, task.num_classes)
+        self.features = Features(task)
 
     def forward(self, data: HeteroData) -> Tensor:
-        x = {kind: F.dropout(x, self.dropout, self.training) for kind, x in data.x_dict.items()}
+        x = {k: F.dropout(x, self.dropout, self.training) for k, x in self.features(data).items()}
         z = self.conv(x, _edges_by_layer(data, 1)[0])[self.target]
         return self.head(F.dropout(z, self.dropout, self.training))
 
@@ -118,7 +153,7 @@ class HAN(Module):
         """Each edge type's weight, in evaluation mode."""
         self.eval()
         edges = data.edge_index_dict
-        _, weights = self.conv(data.x_dict, edges, return_semantic_attention_weights=True)
+        _, weights = self.conv(self.features(data), edges, return_semantic_attention_weights=True)
         return dict(zip([k for k in edges if k[2] == self.target], weights[self.target].tolist()))
 
 
@@ -135,16 +170,19 @@ class GAT(Module):
 
 
 class SAGE(Module):
-    """A homogeneous two-layer GraphSAGE."""
+    """A homogeneous GraphSAGE, whose layers are ``conv1``, ``conv2`` and so on."""
 
-    def __init__(self, num_classes: int) -> None:
+    def __init__(self, num_classes: int, num_layers: int = 2) -> None:
         super().__init__()
-        self.conv1, self.conv2 = SAGEConv((-1, -1), 64), SAGEConv((-1, -1), 64)
+        self.layer_names = [f"conv{at + 1}" for at in range(num_layers)]
+        for name in self.layer_names:
+            self.add_module(name, SAGEConv((-1, -1), 64))
         self.head = Linear(64, num_classes)
 
     def forward(self, x: Tensor, edge_index: Tensor) -> Tensor:
-        x = self.conv1(x, edge_index).relu()
-        return self.head(self.conv2(x, edge_index).relu())
+        for name in self.layer_names:
+            x = getattr(self, name)(x, edge_index).relu()
+        return self.head(x)
 
 
 class Converted(Module):
@@ -155,14 +193,16 @@ class Converted(Module):
     ) -> None:
         super().__init__()
         self.target, self.model = task.target, convert(model, task.data.metadata(), **options)
+        self.features = Features(task)
+        self.head_name = f"head.{type_keys(task.data.node_types)[task.target]}"
 
     @property
     def head(self) -> Module:
-        return self.model.get_submodule(f"head.{self.target}")
+        return self.model.get_submodule(self.head_name)
 
     def forward(self, data: HeteroData) -> Tensor:
         edges = getattr(data, "plans", None) or data.edge_index_dict
-        return self.model(data.x_dict, edges)[self.target]
+        return self.model(self.features(data), edges)[self.target]
 
 
 @torch.no_grad()

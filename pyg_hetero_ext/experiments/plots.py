@@ -10,8 +10,9 @@ from matplotlib.figure import Figure
 from sklearn.manifold import TSNE
 from torch import Tensor
 
-from pyg_hetero_ext.experiments.datasets import Task
+from pyg_hetero_ext.experiments.labels import METRIC_TITLES
 from pyg_hetero_ext.experiments.models import HAN, embed
+from pyg_hetero_ext.experiments.task import Task
 from pyg_hetero_ext.experiments.training import Result
 
 
@@ -29,8 +30,9 @@ def _figure(panels: int, width: float = 4.6, height: float = 3.6) -> tuple[Figur
 
 
 def plot_curves(histories: Mapping[str, Mapping[str, Sequence[float]]]) -> Figure:
-    """Training loss and validation accuracy by epoch, for each named ``Result.history``."""
-    labels = {"loss": "training loss", "val_accuracy": "validation accuracy"}
+    """Training loss and validation score by epoch, for each named ``Result.history``."""
+    labels = {"loss": "training loss"}
+    labels |= {f"val_{name}": f"validation {title}" for name, title in METRIC_TITLES.items()}
     keys = [key for key in labels if all(key in history for history in histories.values())]
     figure, axes = _figure(len(keys))
     for panel, key in zip(axes, keys):
@@ -45,12 +47,16 @@ def plot_embeddings(
     labels: Tensor,
     class_names: Sequence[str] | None = None,
     max_points: int = 3000,
+    scale: str | None = None,
 ) -> Figure:
-    """A t-SNE map of each named [nodes, width] tensor, coloured by label."""
+    """A t-SNE map of each named [nodes, width] tensor, coloured by label.
+
+    With ``scale``, the labels are amounts, and a colour bar of that name replaces the legend.
+    """
     figure, axes = _figure(len(embeddings), height=4.4)
     shown = torch.randperm(labels.numel(), generator=torch.Generator().manual_seed(0))[:max_points]
     labels = labels.cpu()[shown]
-    classes = labels.unique().tolist()
+    classes = [] if scale else labels.unique().tolist()
     for panel, (name, z) in zip(axes, embeddings.items()):
         tsne = TSNE(perplexity=min(30, shown.numel() / 3), random_state=0)
         x, y = tsne.fit_transform(z.detach().float().cpu()[shown].numpy()).T
@@ -58,8 +64,13 @@ def plot_embeddings(
             panel.scatter(x[labels.numpy() == c], y[labels.numpy() == c], s=5, linewidths=0)
             for c in classes
         ]
+        if scale:
+            shaded = panel.scatter(x, y, c=labels.numpy(), s=5, linewidths=0)
         panel.set_title(f"{_literal(name)} (t-SNE)")
         panel.set_axis_off()
+    if scale:
+        figure.colorbar(shaded, ax=axes, label=_literal(scale))
+        return figure
     names = [_literal(class_names[c]) if class_names else f"class {c}" for c in classes]
     figure.legend(dots, names, loc="outside lower center", ncols=4, markerscale=3, frameon=False)
     return figure
@@ -78,11 +89,18 @@ def plot_semantic_weights(weights: Mapping[Any, Tensor | float]) -> Figure:
 
 def save_plots(folder: Path, name: str, result: Result, task: Task) -> None:
     model = result.model.cpu()
-    nodes = task.data[task.target]
-    z = embed(model, task.data)[nodes.test_mask]
+    labels, nodes = task.labels(), result.nodes["test"]
+    if len(nodes) < 2:  # Too few to map.
+        nodes = labels.known.nonzero().view(-1)
+    y, scale = labels.y[nodes], None
+    if labels.kind == "multi":
+        y, scale = y.nansum(1), "number of labels"
+    elif labels.kind == "real":
+        y, scale = y[:, 0], "label" if labels.width == 1 else "first column of the labels"
+    z = {f"{name} on {task.name}": embed(model, task.data)[nodes]}
     figures = {
         "curves": plot_curves({name: result.history}),
-        "embeddings": plot_embeddings({f"{name} on {task.name}": z}, nodes.y[nodes.test_mask]),
+        "embeddings": plot_embeddings(z, y, scale=scale),
     }
     if isinstance(model, HAN):
         figures["semantic_weights"] = plot_semantic_weights(model.semantic_weights(task.data))

@@ -65,12 +65,12 @@ def sampled_batches(_):
     cases = []
     for seeds in (torch.arange(7), torch.arange(1)):  # Uneven shares; a rank without any.
         (whole,) = FullGraph(task, device)(seeds)
-        cases.append((seeds, gradients(model, batch_loss(model, whole, "author") / 2)))
+        cases.append((seeds, gradients(model, batch_loss(model, whole, task.labels()) / 2)))
     parallel = DistributedDataParallel(model)
     for seeds, expected in cases:
         (share,) = MiniBatches(task, device, 8, [-1] * 3)(seeds)
         assert_close(
-            gradients(model, batch_loss(parallel, share, "author")), expected, torch.float32
+            gradients(model, batch_loss(parallel, share, task.labels())), expected, torch.float32
         )
 
 
