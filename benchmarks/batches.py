@@ -7,6 +7,7 @@ holds the edges by type. It has no features, as random ones are quicker to make 
 from itertools import islice
 
 import torch
+from torch.utils._pytree import tree_map_only
 from torch_geometric import loader
 from torch_geometric.data import HeteroData
 from torch_geometric.transforms import ToUndirected
@@ -73,6 +74,11 @@ def mag(size):
     return _around("paper", _like_mag(), [15, 10], size)
 
 
+def mag_three_hops(size):
+    """The fan-outs of MLPerf's R-GAT, from the seeds outwards."""
+    return _around("paper", _like_mag(), [15, 10, 5], size)
+
+
 def relbench(size):
     """Each seed gets a subgraph of its own, as under RelBench's temporal sampling."""
     return _around("t0", _like_relbench(), [16, 8], size, disjoint=True)
@@ -117,6 +123,13 @@ def load(sample, size):
         torch.manual_seed(0)
         found = list(islice(sample(size), COUNT))
         torch.set_num_threads(threads)
-        return found
+        return tree_map_only(torch.Tensor, torch.Tensor.int, found)  # To keep the file small.
 
-    return graphs.cached(f"batches-{sample.__name__}-{size}", make)
+    stored = graphs.cached(f"batches-{sample.__name__}-{size}", make)
+    return tree_map_only(torch.Tensor, torch.Tensor.long, stored)
+
+
+def with_ids_on(device, batch):
+    """With the pairs or the graph of each node, which a model's head reads, on ``device``."""
+    ids = {key: batch[key] for key in batch.keys() & {"pairs", "graph"}}
+    return batch | tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), ids)

@@ -113,6 +113,14 @@ def dblp(dense=True):
     return Task("dblp", data, "author", METAPATHS["author"])
 
 
+def dense_dblp(width=None):
+    """DBLP with random features that have no zeros, of their own widths or of ``width``."""
+    task, generator = dblp(dense=False), torch.Generator().manual_seed(0)
+    for kind, x in task.data.x_dict.items():
+        task.data[kind].x = torch.randn(len(x), width or x.size(1), generator=generator) / 10
+    return task
+
+
 def _draw(count, size, hubs, generator):
     uniform = torch.rand(size, generator=generator, dtype=torch.float64)
     ranks = (uniform ** (5 if hubs else 1) * count).long()

@@ -117,11 +117,11 @@ def milliseconds(step, device, seconds):
             torch.cuda.synchronize()
         return (time.perf_counter() - start) / count
 
-    first = timed(1)
-    once = first if first > 2 or (first > seconds and device.type == "cpu") else timed(2)
+    timed(1)  # It may compile, or build a plan.
+    once = timed(1)
     count = max(round(seconds / 15 / once), 1)
-    batches = max(min(round(seconds / once / count), 15), 3)
-    return 1000 * statistics.median(timed(count) for _ in range(batches))
+    batches = max(min(round(seconds / once / count), 14), 2)
+    return 1000 * statistics.median([once, *(timed(count) for _ in range(batches))])
 
 
 def _resident(field):
@@ -184,15 +184,14 @@ def guarded(function, *arguments):
 
 
 def ceilings(device, dtype):
-    """The best measured matmul rate (operations a second) and copy bandwidth (bytes a second)."""
+    """Each library's matmul rate (operations a second), and the copy bandwidth (bytes a second)."""
     size = 8192 if device.type == "cuda" else 2048
     a = torch.randn(size, size, device=device, dtype=dtype)
     source = torch.randn(size * size * 16, device=device)
     out, copy = torch.empty_like(a), torch.empty_like(source)
-    products = [lambda: torch.mm(a, a, out=out)]
-    if device.type == "cpu" and torch.backends.mkldnn.is_available():
-        blocked = a.to_mkldnn()  # oneDNN is twice as fast as MKL on AMD's processors.
-        products.append(lambda: F.linear(blocked, blocked))
-    rate = 2 * size**3 / min(milliseconds(product, device, 0.3) for product in products)
-    bandwidth = 2 * source.nbytes / milliseconds(lambda: copy.copy_(source), device, 0.3)
-    return 1000 * rate, 1000 * bandwidth
+    products = {"torch.mm": lambda: torch.mm(a, a, out=out)}
+    if device.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available():
+        blocked = a.to_mkldnn()
+        products["oneDNN"] = lambda: F.linear(blocked, blocked)
+    rates = {name: 2e3 * size**3 / milliseconds(run, device, 0.3) for name, run in products.items()}
+    return rates, 2e3 * source.nbytes / milliseconds(lambda: copy.copy_(source), device, 0.3)

@@ -1,27 +1,69 @@
-"""Markdown tables and a chart from the figures: python -m benchmarks.report JSON... [PNG]."""
+"""Markdown tables from a run's figures: python -m benchmarks.report RESULTS.json"""
 
 import json
 import statistics
 import sys
-from itertools import groupby
+from collections import defaultdict
 from pathlib import Path
 
+COMPILED = "PyG, compiled"
 # Contenders on mini-batches that compute only what reaches the seeds. They get their own columns.
 PLANS, BLOCKS = "ours, layer_plans", "PyG, blocks"
+READY = "ours, AddLayerPlans"  # The plans come ready, as from a loader's workers.
 # One weight for all rows: no peer, but a measure of what types cost.
 DENSE = "dense matmul"
+TITLES = {
+    "rgcn": "One R-GCN layer",
+    "steps": "A training step on a whole graph",
+    "sampled": "A training step on a new batch",
+    "zoo": "A training step of two layers of width 64",
+    "linear": "HeteroLinear of width 64",
+    "subclasses": "Subclasses of width 64, on graphs with hubs",
+    "small": "Graphs of 8 nodes and 10 edges a type, at width 16",
+    "wide": "Other shapes and uses",
+    "scaling": "One R-GCN layer, by the number of edges",
+    "compile": "Our layers under torch.compile",
+    "new graph": "One R-GCN layer on a new graph",
+    "segments": "segment_matmul",
+    "captured": "Both sides captured in CUDA graphs",
+}
 
 
-def _best(row, key):
+def is_peer(name):
+    return not name.startswith("ours") and name not in (BLOCKS, DENSE)
+
+
+def best(row, key):
     """The peer with the least ``key``, and that value."""
-    peers = {n: f[key] for n, f in row["figures"].items() if key in f and not n.startswith("ours")}
-    peers = {name: value for name, value in peers.items() if name not in (BLOCKS, DENSE)}
+    peers = {name: f[key] for name, f in row["figures"].items() if key in f and is_peer(name)}
     return min(peers.items(), key=lambda item: item[1], default=None)
 
 
-def speedup(row, key="ms"):
-    ours, peer = row["figures"]["ours"], _best(row, key)
+def speedup(row, key="ms", name="ours"):
+    ours, peer = row["figures"].get(name, {}), best(row, key)
     return peer[1] / ours[key] if peer and key in ours else None
+
+
+def spread(row, name="ours"):
+    """The least and the greatest speed-up of a single round, or of their medians."""
+    ours, peer = (row["figures"][own].get("rounds", ()) for own in (name, best(row, "ms")[0]))
+    ratios = [speedup(row, name=name), *(theirs / own for theirs, own in zip(peer, ours))]
+    return min(ratios), max(ratios)
+
+
+def has_faults(results):
+    """Whether one of ours failed, or a peer's result in float32 differs from ours."""
+    return any(
+        "differ" in figures.get("failure", "")
+        or (name.startswith("ours") and figures.keys() & {"failure", "note"})
+        for row in results["rows"]
+        for name, figures in row["figures"].items()
+    )
+
+
+def _gain(row, name="ours"):
+    low, high = spread(row, name)
+    return f"{speedup(row, name=name):.1f}x" + (f" ({low:.1f} to {high:.1f})" if low < high else "")
 
 
 def _number(value):
@@ -29,17 +71,22 @@ def _number(value):
 
 
 def _cells(row):
-    ours, peer, leanest = row["figures"]["ours"], _best(row, "ms"), _best(row, "mb")
+    ours, peer, leanest = row["figures"]["ours"], best(row, "ms"), best(row, "mb")
     cells = {"case": row["title"], "ours, ms": _number(ours["ms"]) if "ms" in ours else ""}
     for name, figures in row["figures"].items():
         if name.startswith("ours, ") and "ms" in figures:
             cells[f"{name[6:]}, ms"] = _number(figures["ms"])
     if speedup(row):
         cells["fastest peer, ms"] = f"{peer[0]} {_number(peer[1])}"
-        cells["speed-up"] = f"{speedup(row):.1f}x"
+        cells["speed-up"] = _gain(row)
     plans, blocks = (row["figures"].get(name, {}) for name in (PLANS, BLOCKS))
-    if "ms" in plans and peer:
-        cells["with plans"] = f"{peer[1] / plans['ms']:.1f}x"
+    for name, column in ((PLANS, "with plans"), (READY, "with ready plans")):
+        if speedup(row, name=name):
+            cells[column] = _gain(row, name)
+    if COMPILED in row["figures"]:
+        for name in ("PyG", COMPILED):
+            if "ms" in (figures := row["figures"].get(name, {})):
+                cells[f"{name}, ms"] = _number(figures["ms"])
     if "ms" in plans and "ms" in blocks:
         cells["PyG on blocks, ms"] = _number(blocks["ms"])
         cells["plans over blocks"] = f"{blocks['ms'] / plans['ms']:.1f}x"
@@ -56,20 +103,31 @@ def _cells(row):
             cells["with plans, MB"] = _number(plans["mb"])
         if leanest:
             cells["leanest peer, MB"] = _number(leanest[1])
-    remarks = {name: f.get("failure") or f.get("note") for name, f in row["figures"].items()}
+    remarks = {
+        name: f.get("failure") or f.get("note") if f else "not reached"
+        for name, f in row["figures"].items()
+    }
     notes = "; ".join(f"{name}: {remark}" for name, remark in remarks.items() if remark)
     return cells | ({"notes": notes} if notes else {})
 
 
 def tables(results):
-    lines = [results["machine"]]
-    for (group, dtype), rows in groupby(results["rows"], lambda row: (row["group"], row["dtype"])):
-        rows = list(rows)
+    lines = [
+        f"# Figures of release {results['release']}",
+        "",
+        f"{results['machine']}.",
+        "",
+        "[The manual](../../docs/performance.md#method) explains the method and the columns.",
+    ]
+    groups = defaultdict(list)
+    for row in results["rows"]:
+        groups[row["group"], row["dtype"]].append(row)
+    for (group, dtype), rows in groups.items():
         cells = [_cells(row) for row in rows]
-        columns = list(dict.fromkeys(name for row in cells for name in row))
+        columns = sorted(dict.fromkeys(name for row in cells for name in row), key="notes".__eq__)
         lines += [
             "",
-            f"### {group}, {dtype}",
+            f"## {TITLES[group]}, {dtype}",
             "",
             f"| {' | '.join(columns)} |",
             "|---" * len(columns) + "|",
@@ -84,36 +142,5 @@ def tables(results):
     return "\n".join(lines)
 
 
-def chart(runs, path):
-    from matplotlib.figure import Figure
-
-    figure = Figure(figsize=(8 * len(runs), 5), layout="constrained")
-    for panel, results in zip(figure.subplots(1, len(runs), squeeze=False)[0], runs):
-        rows = [
-            r
-            for r in results["rows"]
-            if r["group"] in ("rgcn", "steps") and r["dtype"] == "float32" and speedup(r)
-        ]
-        colours = ["C0" if row["group"] == "rgcn" else "C1" for row in rows]
-        bars = panel.barh([row["title"] for row in rows], list(map(speedup, rows)), color=colours)
-        panel.bar_label(bars, fmt="%.1fx", padding=3)
-        panel.axvline(1, color="black", linewidth=0.8)
-        panel.set(title=results["machine"].split(";")[0], xlabel="times the fastest peer, float32")
-        panel.margins(x=0.15)
-        panel.invert_yaxis()
-        panel.spines[["top", "right"]].set_visible(False)
-    figure.legend(
-        [bars[0], bars[-1]],
-        ["one R-GCN layer, forward and backward", "a training step (DBLP unless named)"],
-        loc="outside lower center",
-        ncols=2,
-        frameon=False,
-    )
-    figure.savefig(path, dpi=110)
-
-
 if __name__ == "__main__":
-    runs = [json.loads(Path(name).read_text()) for name in sys.argv[1:] if name.endswith(".json")]
-    print("\n\n".join(map(tables, runs)))
-    if not sys.argv[-1].endswith(".json"):
-        chart(runs, sys.argv[-1])
+    print(tables(json.loads(Path(sys.argv[1]).read_text())))

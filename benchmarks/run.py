@@ -1,118 +1,23 @@
 """Checks every contender against ours, then times it. Linux only."""
 
 import argparse
-import gc
 import json
-import multiprocessing
 import re
-import resource
+import statistics
 import sys
-import warnings
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from functools import cache, partial
-from importlib import metadata
 from pathlib import Path
 
-import psutil
 import torch
 
-from benchmarks import dgl_peer, graphs, report
-from benchmarks.cases import SUITES
-from benchmarks.measure import ceilings, guarded, measure, weigh
+from benchmarks import report
+from benchmarks.workers import SUITES, Workers, contend, describe, weigh
+from pyg_hetero_ext import __version__
 
 _NOT_WEIGHED = ("DGL", report.BLOCKS, report.DENSE)
+_CLOSE = 1.5  # A peer that is this much slower than another in the first round is not timed again.
 
 
-def _setup(device, threads):
-    warnings.simplefilter("ignore")
-    if device == "cuda":  # The default stream cannot be captured.
-        torch.cuda.set_stream(torch.cuda.Stream())
-    else:  # A peer that wants too much then fails alone, and is not killed at random.
-        torch.set_num_threads(threads)
-        # Freeing this makes glibc keep smaller blocks for reuse, as it does in any long program.
-        torch.empty(31 * 2**20, dtype=torch.uint8)
-        limit = psutil.virtual_memory().available + psutil.Process().memory_info().vms
-        resource.setrlimit(resource.RLIMIT_AS, (limit - 2**30, limit - 2**30))
-
-
-def _contend(args, index, dtype, seconds, contender, reference):
-    case = SUITES[args.suite]()[index]
-    if contender == "DGL":
-        return dgl_peer.contend(args.dgl, case.for_dgl(), reference, seconds)
-    return _try(args, measure, case, contender, dtype, reference, seconds, case.captured)
-
-
-def _weigh(args, index, dtype, contender):
-    return _try(args, weigh, SUITES[args.suite]()[index], contender, dtype)
-
-
-def _try(args, method, case, contender, *setting):
-    torch._dynamo.reset()
-    outcome = guarded(method, partial(case.build, contender), torch.device(args.device), *setting)
-    if args.device == "cuda":
-        gc.collect(1)
-        torch.cuda.empty_cache()
-    return outcome
-
-
-def _describe(args, chosen):
-    """Converts the data, and measures the machine's ceilings and each case's least work."""
-    cases = SUITES[args.suite]()
-    graphs.dblp()
-    for name in graphs.KNOWLEDGE_GRAPHS:
-        graphs.knowledge_graph(name)
-    if args.device == "cuda":
-        name = torch.cuda.get_device_name()
-    else:
-        name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())[1]
-        name += f", {args.threads} threads"
-    installed = {d.name.lower().replace("-", "_"): d.version for d in metadata.distributions()}
-    packages = ("torch", "torch_geometric", "pyg_lib", "torch_scatter", "numba", "triton")
-    versions = ", ".join(f"{p} {installed[p]}" for p in packages if p in installed)
-    limits = {dtype: ceilings(torch.device(args.device), dtype) for dtype in args.dtypes}
-    rates = "; ".join(
-        f"{str(d)[6:]} matmul {r / 1e12:.3g} TFLOP/s, copy {b / 1e9:.0f} GB/s"
-        for d, (r, b) in limits.items()
-    )
-    counted = cache(lambda work: work())
-    work = {index: counted(cases[index].work) for index in chosen if cases[index].work}
-    floors = {
-        (index, dtype): 1000 * max(operations / rate, elements * dtype.itemsize / bandwidth)
-        for index, (operations, elements) in work.items()
-        for dtype, (rate, bandwidth) in limits.items()
-    }
-    return f"{name}; {versions}; {rates}", floors
-
-
-class Workers:
-    """On the CPU each task gets a new process. On a GPU, where starting one is slow, they share."""
-
-    def __init__(self, args):
-        self.args, self.pool = args, None
-        self.context = multiprocessing.get_context(
-            "forkserver" if args.device == "cpu" else "spawn"
-        )
-        self.context.set_forkserver_preload(["benchmarks.cases"])
-
-    def start(self, count=1):
-        return ProcessPoolExecutor(
-            count, self.context, _setup, (self.args.device, self.args.threads)
-        )
-
-    def run(self, function, *arguments):
-        self.pool = self.pool or self.start()
-        try:
-            return self.pool.submit(function, self.args, *arguments).result()
-        except BrokenProcessPool:
-            self.pool = None
-            return {"failure": "its process died"}, None
-        finally:
-            if self.pool and self.args.device == "cpu":
-                self.pool = self.pool.shutdown()
-
-
-def main():
+def _arguments():
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("--device", choices=list(SUITES), default="cpu")
     parser.add_argument("--suite", choices=list(SUITES), help="default: the device's own cases")
@@ -120,56 +25,91 @@ def main():
     parser.add_argument("--contenders", default="", help="a pattern for the peers' names")
     parser.add_argument("--dgl", metavar="PYTHON", help="an interpreter that has DGL, for the CPU")
     parser.add_argument("--threads", type=int, default=2)
-    parser.add_argument("--seconds", type=float, help="of timing per contender")
+    parser.add_argument("--seconds", type=float, help="of timing per contender and round")
+    parser.add_argument("--rounds", type=int, default=3, help="passes over the whole suite")
     parser.add_argument("--out", type=Path, help="a file for all figures, as JSON")
     args = parser.parse_args()
     args.suite = args.suite or args.device
-    cuda = args.device == "cuda"
-    args.dtypes = [torch.float32, torch.bfloat16] if cuda else [torch.float32]
-    cases, workers = SUITES[args.suite](), Workers(args)
-    chosen = {
-        index: [
-            name
-            for name in case.contenders + ["DGL"] * bool(args.dgl and case.for_dgl)
-            if name == "ours" or re.search(args.contenders, name)
+    args.seconds = args.seconds or (0.15 if args.device == "cuda" else 0.4)
+    args.dtypes = [torch.float32, *[torch.bfloat16] * (args.suite == "cuda")]
+    return args
+
+
+class Run:
+    """The chosen cases in each dtype, and their figures, which are saved after every contender."""
+
+    def __init__(self, args):
+        self.args, self.cases, self.workers = args, SUITES[args.suite](), Workers(args)
+        chosen = [
+            index
+            for index, case in enumerate(self.cases)
+            if re.search(args.only, f"{case.group}: {case.title}")
         ]
-        for index, case in enumerate(cases)
-        if re.search(args.only, f"{case.group}: {case.title}")
-    }
-    if cuda:  # Fills Triton's and Inductor's caches in parallel, before anything is timed.
-        with workers.start(8) as pool:
-            for index, names in chosen.items():
-                warmed = [name for name in names if name == "ours" or "compiled" in name]
-                for name in () if cases[index].captured else warmed:
-                    for dtype in args.dtypes:
-                        pool.submit(_contend, args, index, dtype, 0, name, None)
-    machine, floors = workers.run(_describe, list(chosen))
-    results, references = {"machine": machine, "rows": []}, {}
-    for dtype in args.dtypes:
-        for index, names in chosen.items():
-            case, figures = cases[index], {}
-            seconds = args.seconds or case.seconds or (0.15 if cuda else 1.5)
-            if case.captured and dtype != torch.bfloat16:
-                continue
-            for name in names:
-                key = (case.title, name in case.apart)
-                reference = references.get(key)  # the first contender's, in float32
-                figures[name], found = workers.run(_contend, index, dtype, seconds, name, reference)
-                references[key] = reference or found
-                if case.weigh and "ms" in figures[name] and name not in _NOT_WEIGHED:
-                    figures[name] |= workers.run(_weigh, index, dtype, name)[0]
-            row = {"group": case.group, "title": case.title, "dtype": str(dtype)[6:]}
-            results["rows"].append(
-                row | {"floor_ms": floors.get((index, dtype)), "figures": figures}
-            )
-            print(".", end="", file=sys.stderr, flush=True)
-            if args.out:
-                args.out.write_text(json.dumps(results, indent=1) + "\n")
-    print(f"\n{report.tables(results)}")
-    failures = [f.get("failure", "") for row in results["rows"] for f in row["figures"].values()]
-    ours_failed = any(
-        {"failure", "note"} & row["figures"].get(name, {}).keys()
-        for row in results["rows"]
-        for name in ("ours", report.PLANS)
-    )
-    sys.exit(int(ours_failed or any("differ" in failure for failure in failures)))
+        machine, floors = self.workers.run(describe, chosen)
+        self.rows = {
+            (index, dtype): {
+                "group": self.cases[index].group,
+                "title": self.cases[index].title,
+                "dtype": str(dtype)[6:],
+                "floor_ms": floors.get((index, dtype)),
+                "figures": {name: {} for name in self._contenders(self.cases[index])},
+            }
+            for index in chosen
+            for dtype in args.dtypes
+            if dtype == torch.bfloat16 or not self.cases[index].captured
+        }
+        self.results = {"release": __version__, "machine": machine, "rows": [*self.rows.values()]}
+        self.references = {}  # by title, the first contender's results in float32
+
+    def _contenders(self, case):
+        names = case.contenders + ["DGL"] * bool(self.args.dgl and case.for_dgl)
+        return [name for name in names if name == "ours" or re.search(self.args.contenders, name)]
+
+    def tasks(self):
+        return [(*key, name) for key, row in self.rows.items() for name in row["figures"]]
+
+    def warm_up(self, tasks):
+        """Fills Triton's and Inductor's caches in parallel, while nothing is being timed."""
+        if self.args.device == "cuda":
+            with self.workers.start(8) as pool:
+                for index, dtype, name in tasks:
+                    if (name == "ours" or "compiled" in name) and not self.cases[index].captured:
+                        pool.submit(contend, self.args, index, dtype, 0, name, None)
+
+    def matters(self, index, dtype, name):
+        """Whether more rounds of this contender could change a figure in the tables."""
+        row = self.rows[index, dtype]
+        own, peer = row["figures"][name], report.best(row, "ms")
+        return "ms" in own and not (report.is_peer(name) and own["ms"] > _CLOSE * peer[1])
+
+    def time(self, index, dtype, name):
+        case, figures = self.cases[index], self.rows[index, dtype]["figures"][name]
+        key = (case.title, name in case.apart)
+        reference, rounds = self.references.get(key), figures.get("rounds", [])
+        found, results = self.workers.run(contend, index, dtype, self.args.seconds, name, reference)
+        self.references[key] = reference or results
+        figures |= found
+        if "ms" in found:
+            if case.weigh and not rounds and name not in _NOT_WEIGHED:
+                figures |= self.workers.run(weigh, index, dtype, name)[0]
+            figures["rounds"] = [*rounds, found["ms"]]
+            figures["ms"] = statistics.median(figures["rounds"])
+        print(".", end="", file=sys.stderr, flush=True)
+        if self.args.out:  # Replaced whole, so that a run that is killed leaves a valid file.
+            partial = self.args.out.with_suffix(".partial")
+            partial.write_text(json.dumps(self.results, indent=1) + "\n")
+            partial.replace(self.args.out)
+
+
+def main():
+    run = Run(_arguments())
+    for is_compiled in (False, True):  # Compiling is slow, so all eager figures come first.
+        tasks = [task for task in run.tasks() if ("compiled" in task[2]) == is_compiled]
+        run.warm_up(tasks)
+        for task in tasks:
+            run.time(*task)
+    again = [task for task in run.tasks() if run.matters(*task)]
+    for task in again * (run.args.rounds - 1):
+        run.time(*task)
+    print(f"\n{report.tables(run.results)}")
+    sys.exit(int(report.has_faults(run.results)))

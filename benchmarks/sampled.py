@@ -1,23 +1,25 @@
-"""Contenders for a whole step of a two-layer model, each time on a new mini-batch."""
+"""Contenders for a whole step of a model, each time on a new mini-batch."""
 
 from itertools import cycle
 
 import torch
+from torch.utils._pytree import tree_map
 from torch_geometric import nn as pyg
 from torch_geometric.nn.conv.han_conv import group
 
 from benchmarks import batches
 from benchmarks.measure import Trial, seeded
-from benchmarks.report import BLOCKS, PLANS
+from benchmarks.report import BLOCKS, COMPILED, PLANS, READY
 from pyg_hetero_ext import nn as ours
 
 WIDTH, HEADS, LAYERS, CLASSES = 128, 4, 2, 32
+RGAT_WIDTH, RGAT_LAYERS = 512, 3
 
 
 class Homogeneous(torch.nn.Module):
-    def __init__(self, make):
+    def __init__(self, make, layers=LAYERS):
         super().__init__()
-        self.convs = torch.nn.ModuleList(make() for _ in range(LAYERS))
+        self.convs = torch.nn.ModuleList(make() for _ in range(layers))
 
     def forward(self, x, edge_index):
         for conv in self.convs:
@@ -29,7 +31,8 @@ class Stack(Homogeneous):
     """Layers on dicts. ``edges`` is one dict for all of them, or a list with one for each."""
 
     def forward(self, x, edges):
-        for conv, own in zip(self.convs, edges if isinstance(edges, list) else [edges] * LAYERS):
+        edges = edges if isinstance(edges, list) else [edges] * len(self.convs)
+        for conv, own in zip(self.convs, edges):
             x = {kind: h.relu() for kind, h in conv(x, own).items()}
         return x
 
@@ -38,13 +41,18 @@ def _sage():
     return pyg.SAGEConv(WIDTH, WIDTH)
 
 
-def _gat():
-    return pyg.GATConv((WIDTH, WIDTH), WIDTH // HEADS, HEADS, add_self_loops=False)
+def _gat(width=WIDTH):
+    return pyg.GATConv((width, width), width // HEADS, HEADS, add_self_loops=False)
 
 
 def _encoder(library, name, metadata):
     if name == "HAN":
         return Stack(lambda: library.HANConv(WIDTH, WIDTH, metadata, HEADS))
+    if name == "R-GAT":
+        return Stack(
+            lambda: library.HeteroConv({kind: _gat(RGAT_WIDTH) for kind in metadata[1]}),
+            RGAT_LAYERS,
+        )
     if name == "HeteroConv":
         return Stack(lambda: library.HeteroConv({kind: _sage() for kind in metadata[1]}))
     return library.to_hetero(Homogeneous(_gat if name == "GAT" else _sage), metadata)
@@ -98,27 +106,31 @@ def logits(head, z, batch, size):
 
 
 def step(contender, sample, size, name, inference, device, dtype):
-    """``name`` is "SAGE" or "GAT" under ``to_hetero``, "HAN", or "HeteroConv" of SAGE."""
-    loaded = batches.load(sample, size)
+    """``name`` is "SAGE" or "GAT" under ``to_hetero``, "HAN", "R-GAT" or "HeteroConv" of SAGE."""
+    loaded = [batches.with_ids_on(device, batch) for batch in batches.load(sample, size)]
     first, library = loaded[0], ours if contender.startswith("ours") else pyg
     rows, classes = (2 * size, 2) if "pairs" in first else (size, CLASSES)
+    width, layers = (RGAT_WIDTH, RGAT_LAYERS) if name == "R-GAT" else (WIDTH, LAYERS)
     encoder = _encoder(library, name, (list(first["nodes"]), list(first["edges"])))
-    head = torch.nn.Linear(WIDTH, classes)
+    head = torch.nn.Linear(width, classes)
     model = torch.nn.ModuleList([encoder, head]).to(device, dtype)
     features = {
-        kind: seeded(kind, max(batch["nodes"][kind] for batch in loaded), WIDTH, like=head.weight)
+        kind: seeded(kind, max(batch["nodes"][kind] for batch in loaded), width, like=head.weight)
         for kind in first["nodes"]
     }
+    for batch in loaded if contender == READY else ():
+        batch["edges"] = ours.layer_plans(batch["edges"], seeds=batch["seeds"], num_layers=layers)
     upcoming = cycle(loaded)
+    call = torch.compile(encoder, dynamic=True) if contender == COMPILED else encoder
 
     def forward():
         batch = next(upcoming)
         x = {kind: features[kind][:count] for kind, count in batch["nodes"].items()}
         # Copies, so that our cache has never seen them.
-        edges = {kind: index.to(device, copy=True) for kind, index in batch["edges"].items()}
+        edges = tree_map(lambda index: index.to(device, copy=True), batch["edges"])
         if contender == PLANS:
-            edges = ours.layer_plans(edges, seeds=batch["seeds"], num_layers=LAYERS)
-        z = _on_blocks(encoder, x, edges, batch) if contender == BLOCKS else encoder(x, edges)
+            edges = ours.layer_plans(edges, seeds=batch["seeds"], num_layers=layers)
+        z = _on_blocks(encoder, x, edges, batch) if contender == BLOCKS else call(x, edges)
         return logits(head, z, batch, size)
 
     ids = torch.arange(rows, device=device)

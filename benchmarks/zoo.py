@@ -13,7 +13,7 @@ from torch_geometric import nn as pyg
 
 from benchmarks import batches, graphs
 from benchmarks.measure import Trial, seeded
-from benchmarks.report import DENSE
+from benchmarks.report import COMPILED, DENSE
 from benchmarks.sampled import CLASSES, Homogeneous, Stack, logits
 from pyg_hetero_ext import nn as ours
 
@@ -30,6 +30,9 @@ def _whole(task):
 GRAPHS = {
     "DBLP": lambda: _whole(graphs.dblp(dense=False)),
     "synthetic hubs": lambda: _whole(graphs.synthetic_schema(3, 6, 3000, 20_000, 0, hubs=True)),
+    "synthetic hubs, 2M edges": lambda: _whole(
+        graphs.synthetic_schema(3, 6, 30_000, 333_333, 0, hubs=True)
+    ),
     "like mag, 64 seeds": partial(batches.load, batches.mag, 64),
     "60 edges": lambda: _whole(graphs.synthetic_schema(3, 6, 8, 10, 0)),
     "32 small graphs": partial(batches.load, batches.small_graphs, 32),
@@ -118,6 +121,7 @@ def network(library, name, graph, is_new=None, device="cpu", dtype=torch.float32
     most_nodes = max(sum(batch["nodes"].values()) for batch in loaded)
     features, inputs = seeded("x", most_nodes, WIDTH, like=head.weight), []
     for batch in loaded:
+        batch = batches.with_ids_on(device, batch)
         counts = list(batch["nodes"].values())
         x = dict(zip(batch["nodes"], features[: sum(counts)].split(counts)))
         edges = {kind: index.to(device, copy=True) for kind, index in batch["edges"].items()}
@@ -145,6 +149,8 @@ def network(library, name, graph, is_new=None, device="cpu", dtype=torch.float32
 def step(contender, name, graph, device, dtype):
     library = ours if contender == "ours" else pyg
     model, forward, arguments, size = network(library, name, graph, None, device, dtype)
+    if contender == COMPILED:
+        model[0].compile()
     ids = torch.arange(size, device=device)
     return Trial(model, lambda: forward(*arguments()), labels=(ids, ids % CLASSES))
 
