@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -21,7 +20,8 @@ class Lookup:
     by_relation: Csr
     num_ids: int
 
-    @cached_property
+    @property
+    @memoised
     def by_node(self) -> Csr:
         """[ids, slots]; an entry's edge number is its relation."""
         slots = self.by_relation

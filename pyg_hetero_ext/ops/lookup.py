@@ -9,7 +9,7 @@ from pyg_hetero_ext.checks import check_ranges
 from pyg_hetero_ext.graph.topology import Topology
 from pyg_hetero_ext.kernels.dense import sum_dtype
 from pyg_hetero_ext.kernels.jobs import SRC, Job
-from pyg_hetero_ext.kernels.lookup import Lookup
+from pyg_hetero_ext.kernels.lookup import Lookup, sparse_basis_products
 from pyg_hetero_ext.kernels.memo import memoised
 from pyg_hetero_ext.ops.linear import Linear
 from pyg_hetero_ext.ops.operator import Call, Grads
@@ -19,6 +19,14 @@ from pyg_hetero_ext.ops.twin import EdgeList, checked
 @memoised
 def _of_nodes(topology: Topology, num_ids: int) -> Lookup:
     return Lookup(topology.nodes(SRC), topology.by_relation(SRC), num_ids)
+
+
+def _basis_products(call: Call, lookup: Lookup, *arguments: Any) -> tuple[Tensor | None, ...]:
+    """The fused kernels add an id's slots in one run, which is too long if many nodes share it."""
+    kit, longest = call.kit, max(call.kit.POLICY.longest_sum, lookup.by_relation.num_rows)
+    if call.extra is not None and lookup.by_node.longest > longest:
+        return sparse_basis_products(kit.spmm, kit.sddmm, lookup, *arguments)
+    return kit.basis_products(lookup, *arguments)
 
 
 class Featureless(Linear, name="featureless"):
@@ -47,7 +55,7 @@ class Featureless(Linear, name="featureless"):
             given[self.table] = call.kit.spmm(lookup.table_rows(0), table.flatten(0, 1))
         else:
             comp, wanted = operands[self.comp].to(sum_dtype(call.dtype)), (False, False, True)
-            given[self.table] = call.kit.basis_products(lookup, table, comp, None, wanted)[2]
+            given[self.table] = _basis_products(call, lookup, table, comp, None, wanted)[2]
         return given
 
     def forward(self, call: Call, operands: list[Any]) -> tuple[list[Tensor], Sequence[Tensor]]:
@@ -80,7 +88,7 @@ class Featureless(Linear, name="featureless"):
         to_slots = found[self.table]
         if self.comp >= 0 and any(wanted):
             comp = operands[self.comp].to(sum_dtype(call.dtype))
-            products = call.kit.basis_products(lookup, table, comp, to_slots, wanted)
+            products = _basis_products(call, lookup, table, comp, to_slots, wanted)
             found[self.table], found[self.comp] = products[:2]
         elif wanted[0]:
             matrix = lookup.table_rows(0).transposed

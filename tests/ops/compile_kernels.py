@@ -23,6 +23,7 @@ from pyg_hetero_ext import kernels
 from pyg_hetero_ext.graph.topology import Topology
 from pyg_hetero_ext.kernels import jobs, torch_kernels, triton_kernels
 from pyg_hetero_ext.kernels.jobs import Job, Layout, Scales
+from pyg_hetero_ext.kernels.lookup import Lookup
 from pyg_hetero_ext.kernels.softmax import Additive, Logits
 from pyg_hetero_ext.kernels.triton_kernels import matmul
 from pyg_hetero_ext.kernels.triton_kernels.launch import Kernel
@@ -84,6 +85,10 @@ def record_launches(with_half=True):
             finish.append(Job(jobs.ROWS, 1, jobs.ROWS, 0, (at, at + 1), (1, 64, 64), True))
             finish.append(Job(jobs.ONES, -1, jobs.ROWS, 0, (at + 4, at + 5), (1, 1, 64)))
         step(dtype, None, finish, [(slots[1], 64), (17, 64), *[(64, 64)] * 4, *[(64,)] * 4], 17)
+        lookup = Lookup(topology.nodes(jobs.SRC), topology.by_relation(jobs.SRC), 17)
+        for bases, width in ((30, 16), (100, 200)):
+            table, grad = (torch.ones(*n, width, dtype=dtype) for n in ((bases, 17), slots[:1]))
+            triton_kernels.basis_products(lookup, table, torch.ones(5, bases), grad, [True] * 3)
         for heads, channels in ((8, 8), (2, 1024)):
             values = torch.ones(slots[0], heads, channels, dtype=dtype)
             parts = [torch.ones(count, heads) for count in (*slots, 900)]

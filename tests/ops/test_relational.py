@@ -85,6 +85,30 @@ def test_featureless(kernel_device, dtype, ids, num_bases):
     check(conv, "sym", ids, typed_edges(), ids is None, dtype, kernel_device)
 
 
+@pytest.mark.parametrize(
+    ("bases", "width", "frozen"), [(33, 3, "weight"), (33, 3, "comp"), (2, 70, None)]
+)
+def test_featureless_bases_beyond_one_tile(kernel_device, bases, width, frozen):
+    conv = RGCNConv(40, width, 5, bases)  # The last nodes have no edges.
+    if frozen:
+        conv.get_parameter(frozen).requires_grad_(False)
+    check(conv, "mean", None, typed_edges(), False, torch.float32, kernel_device)
+
+
+@pytest.mark.parametrize("nodes", [20, 100], ids=["few_slots", "past_tritons_limit"])
+def test_featureless_bases_with_shared_ids(kernel_device, nodes):
+    ids, edges = torch.arange(nodes) % 2, typed_edges(nodes, nodes, 2 * nodes)
+    check(RGCNConv(2, 5, 5, 2), "mean", ids, edges, False, torch.float32, kernel_device)
+
+
+def test_an_id_that_very_many_nodes_share_keeps_its_gradients_digits(device):
+    nodes = torch.arange(200_000, device=device)
+    conv = RGCNConv(2, 4, 1, 2, root_weight=False).to(device)
+    conv(nodes % 2, torch.stack([nodes, nodes]), 0 * nodes).mul(0.1).sum().backward()
+    expected = 0.1 * 100_000 * conv.comp.detach().double().view(2, 1, 1).expand(2, 2, 4)
+    assert_close(conv.weight.grad, expected, torch.float32)
+
+
 def test_bases_in_several_groups(kernel_device, monkeypatch):
     monkeypatch.setattr(lookup, "_ENTRIES_AT_ONCE", 100)
     check(RGCNConv(17, 5, 5, 5), "mean", None, typed_edges(), True, torch.float64, kernel_device)

@@ -31,7 +31,7 @@ def test_compiles_ahead_of_time(arguments):
     if importlib.import_module("triton").__version__.startswith("3.3.0"):
         architectures.discard(120)  # It gets the torch kernels.
     compiled = {(report["architecture"], report["kernel"]) for report in reports}
-    assert Counter(architecture for architecture, _ in compiled) == dict.fromkeys(architectures, 17)
+    assert Counter(architecture for architecture, _ in compiled) == dict.fromkeys(architectures, 19)
     for report in reports:
         architecture = report["architecture"]
         if report["kernel"] == "sum_rows" and int(report["constants"]["WIDTH"]) in (64, 256):
