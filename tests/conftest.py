@@ -59,10 +59,10 @@ def keep_comparisons_boolean(monkeypatch):
     monkeypatch.setattr(InterpreterBuilder, "create_splat", keep_dtype)
 
 
-@pytest.fixture(params=["cpu", "torch", "cuda" if HAS_CUDA else "interpreter"])
+@pytest.fixture(params=["cpu", "torch", *(["cuda", "torch_cuda"] if HAS_CUDA else ["interpreter"])])
 def kernel_device(request, monkeypatch):
     """Each back end in turn, with fresh memory filled with NaN so that unwritten cells show."""
-    if request.param == "torch":
+    if "torch" in request.param:
         monkeypatch.setattr(kernels, "backend", lambda _: kernels.torch_kernels)
     if request.param == "interpreter":
         pytest.importorskip("triton")
@@ -72,7 +72,7 @@ def kernel_device(request, monkeypatch):
     torch.use_deterministic_algorithms(True, warn_only=True)
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*deterministic.*")
-        yield torch.device("cuda" if request.param == "cuda" else "cpu")
+        yield torch.device("cuda" if "cuda" in request.param else "cpu")
     torch.use_deterministic_algorithms(False)
 
 

@@ -37,6 +37,7 @@ CASES = {
     "hetero_rgcn": (lambda: nn.HeteroRGCNConv(6, 4, METADATA, norm="sym"), hetero),
     "han": (lambda: nn.HANConv(6, 15, METADATA, 3, dropout=0.6), hetero),
     "sage": (lambda: nn.to_hetero(Net("sage"), METADATA), hetero),
+    "hgt": (lambda: nn.HGTConv(6, 6, METADATA, 2), hetero),
     "gat": (lambda: nn.to_hetero(Net("gat"), METADATA), hetero),
 }
 
@@ -132,6 +133,18 @@ def test_cuda_graph_captures_a_training_step(case):
             assert_same_bits(loss, expected)
             losses.append(loss.item())
     assert len(set(losses)) == 3
+
+
+def test_cuda_reduce_overhead_gives_the_eager_step(case):
+    model, (x, *graph) = case
+    inputs = (x, model.eval().plan(*graph))
+    compiled = torch.compile(model, mode="reduce-overhead")
+    for _ in range(4):  # It warms up, records, and then replays with other weights.
+        torch.compiler.cudagraph_mark_step_begin()
+        assert_close(seeded_step(compiled, inputs), seeded_step(model, inputs), torch.float32)
+        with torch.no_grad():
+            for parameter in model.parameters():
+                parameter.mul_(0.9)
 
 
 def test_cuda_obeys_the_matmul_precision():

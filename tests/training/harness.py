@@ -4,6 +4,7 @@ import copy
 from functools import cache
 
 import torch
+from torch.utils._pytree import tree_map_only
 from torch_geometric import nn as pyg
 
 from tests.helpers import assert_close, loss_of
@@ -38,9 +39,9 @@ def gradients_of(model):
     return {name: parameter.grad for name, parameter in model.named_parameters()}
 
 
-def graph_for(case, seed=0, empty=False):
+def graph_for(case, seed=0, empty=False, device="cpu"):
     torch.manual_seed(seed)
-    return CASES[case].graph(empty)
+    return tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), CASES[case].graph(empty))
 
 
 @cache
@@ -58,12 +59,13 @@ def first_weights(case):
 class Run:
     """One library's model for a case, with its optimiser and a record of every step."""
 
-    def __init__(self, case, library, optimizer):
-        self.case, self.make_optimizer = case, optimizer
+    def __init__(self, case, library, optimizer, device="cpu"):
+        self.case, self.make_optimizer, self.device = case, optimizer, device
         self.model = CASES[case].build(library).double()
         self.model.load_state_dict(first_weights(case), strict=True)
+        self.model.to(device)
         self.optimizer = optimizer(self.model.parameters())
-        self.graph = graph_for(case)
+        self.graph = graph_for(case, device=device)
         self.gradients, self.weights = [], []
 
     def losses(self):
@@ -88,8 +90,8 @@ class Run:
         self.optimizer.zero_grad(set_to_none)
 
 
-def trained(case, library, loop, optimizer):
-    run = Run(case, library, optimizer)
+def trained(case, library, loop, optimizer, device="cpu"):
+    run = Run(case, library, optimizer, device)
     loop(run)
     return run
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import optim
 
-from pyg_hetero_ext import nn
+from pyg_hetero_ext import kernels, nn
 from tests.training.cases import CASES
 from tests.training.harness import (
     STEPS,
@@ -16,8 +16,6 @@ from tests.training.harness import (
     reference,
     trained,
 )
-
-pytestmark = pytest.mark.usefixtures("regime")
 
 # With the default eps, these would magnify the rounding noise in a gradient that is really zero.
 adam = partial(optim.Adam, lr=0.02, eps=1e-3)
@@ -58,7 +56,7 @@ def zeroing_in_place(run):
 
 
 def loss_scaling(run):
-    scaler = torch.amp.GradScaler("cpu", init_scale=4, growth_interval=1)
+    scaler = torch.amp.GradScaler(run.device, init_scale=4, growth_interval=1)
     for _ in range(STEPS):
         run.backward(scale=scaler.scale)
         scaler.unscale_(run.optimizer)
@@ -106,7 +104,7 @@ def clamping_hooks(run):
 
 def changing_graphs(run):
     for step in range(STEPS):
-        run.graph = graph_for(run.case, step, empty=step == 1)
+        run.graph = graph_for(run.case, step, empty=step == 1, device=run.device)
         run.backward()
         run.step()
 
@@ -135,7 +133,7 @@ LOOPS = [
 ]
 
 
-@pytest.mark.parametrize(
+every_run = pytest.mark.parametrize(
     ("case", "loop", "optimizer"),
     [
         pytest.param(case, loop, optimizer, id=f"{case}-{loop.__name__}")
@@ -144,5 +142,20 @@ LOOPS = [
         if (CASES[case].typed and CASES[case].keeps_types_apart) or loop is not unseen_nan
     ],
 )
+
+
+@every_run
+@pytest.mark.usefixtures("regime")
 def test_training_reaches_pygs_weights(case, loop, optimizer):
     assert_same_training(trained(case, nn, loop, optimizer), reference(case, loop, optimizer))
+
+
+if torch.cuda.is_available():
+
+    @every_run
+    @pytest.mark.parametrize("kit", ["triton", "torch"])
+    def test_cuda_training_reaches_pygs_weights(monkeypatch, kit, case, loop, optimizer):
+        if kit == "torch":
+            monkeypatch.setattr(kernels, "backend", lambda _: kernels.torch_kernels)
+        ours = trained(case, nn, loop, optimizer, "cuda")
+        assert_same_training(ours, reference(case, loop, optimizer))
