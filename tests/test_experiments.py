@@ -52,7 +52,11 @@ def first_batch(recipe, seeds, fanout, num_workers=0):
 @needs("pyg_lib")
 @pytest.mark.parametrize(
     ("name", "options"),
-    [("rgcn", {}), ("rgcn", {"norm": "sym"}), ("gat", {}), ("sage", {}), ("hgt", {})],
+    [
+        *[(name, {}) for name in ("rgcn", "gat", "sage", "hgt")],
+        ("rgcn", {"norm": "sym"}),
+        *[(name, {"num_layers": n}) for name, n in (("rgcn", 2), ("sage", 3), ("hgt", 1))],
+    ],
 )
 def test_a_workers_plans_give_the_seeds_rows_of_the_full_graph(name, options):
     recipe, seeds = make_recipe(name, load_task("synthetic"), **options), torch.tensor([9, 2, 700])
@@ -151,6 +155,15 @@ def test_a_failed_download_says_which_files_go_where(monkeypatch, tmp_path):
         ("--device gpu", "--device gpu cannot be used"),
         ("--model han --norm sym", "only to the model 'rgcn'"),
         ("--root somewhere", "--root needs a --dataset"),
+        ("--model gat --num-layers 2", "only to the model 'rgcn' or 'sage' or 'hgt', not to 'gat'"),
+        ("--num-layers 0", "num_layers must be positive, got 0"),
+        ("--split 80/20", "three proportions .* got 80.0/20.0"),
+        ("--split 0/1/1", "the first above 0"),
+        ("--split 1/nan/1", "three proportions"),
+        ("--split 24:6:70", "three numbers such as 24/6/70"),
+        ("--target author", "--target needs --data"),
+        ("--data graph.pt --dataset dblp", "either --data or --dataset"),
+        ("--metapath author paper author", "only to the model 'han-metapaths'"),
     ],
 )
 def test_bad_arguments(arguments, message):

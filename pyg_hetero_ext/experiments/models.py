@@ -3,7 +3,7 @@
 Given a mini-batch with ``plans``, they compute and return only those of its seed nodes.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
@@ -36,20 +36,26 @@ def _node_ids(data: HeteroData) -> dict[str, Tensor] | None:
 
 
 class Features(Module):
-    """The graph's ``x_dict``, with learned embeddings for the node types that have no ``x``."""
+    """The graph's ``x_dict``, with learned embeddings for the node types that have no ``x``.
 
-    def __init__(self, task: Task, channels: int = 64) -> None:
+    The types in ``embedded`` get them too, beside their features.
+    """
+
+    def __init__(self, task: Task, embedded: Collection[str] = (), channels: int = 64) -> None:
         super().__init__()
         bare = HeteroData()
         for kind, store in task.data.node_items():
-            if "x" not in store:
+            if "x" not in store or kind in embedded:
                 bare[kind].num_nodes = store.num_nodes
         self.encoder = _encoder(task, bare, channels) if bare.node_types else None
 
     def forward(self, data: HeteroData) -> dict[str, Tensor]:
         if self.encoder is None:
             return data.x_dict
-        return {**data.collect("x", allow_empty=True), **self.encoder({}, _node_ids(data))}
+        x = data.collect("x", allow_empty=True)
+        for kind, learned in self.encoder({}, _node_ids(data)).items():
+            x[kind] = torch.cat([x[kind], learned], 1) if kind in x else learned
+        return x
 
 
 def _encoder(task: Task, data: HeteroData, channels: int) -> NodeEncoder:
@@ -137,11 +143,13 @@ class EntityRGCN(Module):
 class HAN(Module):
     """One HAN layer and a linear head; ``dropout`` applies to the features before each."""
 
-    def __init__(self, task: Task, conv: Any, dropout: float = 0.0) -> None:
+    def __init__(
+        self, task: Task, conv: Any, dropout: float = 0.0, embedded: Collection[str] = ()
+    ) -> None:
         super().__init__()
         self.target, self.dropout = task.target, dropout
         self.conv, self.head = conv, Linear(conv.out_channels, task.num_classes)
-        self.features = Features(task)
+        self.features = Features(task, embedded)
 
     def forward(self, data: HeteroData) -> Tensor:
         x = {k: F.dropout(x, self.dropout, self.training) for k, x in self.features(data).items()}

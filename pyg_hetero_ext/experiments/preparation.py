@@ -28,11 +28,10 @@ def prepared(task: Task) -> Task:
             f"No edge type touches the target {task.target!r}; the graph has {list(edges)}"
         )
     for kind in dict.fromkeys([*stores, *ends]):
-        if kind in ends:
+        store = stores.get(kind, {})
+        if kind in ends or "x" in store or "num_nodes" in store:  # Not one left by a misspelling.
             rows = len(labels.y) if kind == task.target else None
-            data[kind].update(_nodes(kind, stores.get(kind, {}), rows, edges))
-        elif len(stores[kind]):
-            log.warning("The node type %r has no edges, so it is left out.", kind)
+            data[kind].update(_nodes(kind, store, rows, edges))
     target = data[task.target]
     target.y = read_tensor("y", given[task.target].y)
     target.update({f"{part}_mask": mask for part, mask in masks.items()})

@@ -135,13 +135,17 @@ def _sage(task: Task, num_layers: int = 2) -> Recipe:
 
 
 def _han_metapaths(task: Task) -> Recipe:
+    # A meta-path skips the nodes within it. If those need embeddings, its ends take them instead.
+    bare = {kind for kind, store in task.data.node_items() if "x" not in store}
+    skips_bare = any(step[-1] in bare for path in task.metapaths for step in path if step)
+    embedded = [task.target] if skips_bare and not is_dblp(task) else []
     task = with_metapaths(task)
 
     def build() -> Module:
         conv = HANConv(
             -1, 64, task.data.metadata(), 8, dropout=0.6, act="elu", semantic_channels=128
         )
-        return models.HAN(task, conv, dropout=0.6)
+        return models.HAN(task, conv, dropout=0.6, embedded=embedded)
 
     return Recipe("han-metapaths", task, build, 0.005, 0.001, 200, hops=1, patience=100)
 

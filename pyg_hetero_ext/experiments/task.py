@@ -90,7 +90,9 @@ def read_tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
         value = torch.tensor(np.ascontiguousarray(value))
     if not isinstance(value, Tensor) or value.is_complex():
-        raise ValueError(f"{name} must be a tensor of real numbers; convert it with torch.tensor")
+        raise ValueError(
+            f"{name} must be a tensor of real numbers; torch.tensor converts lists and NumPy arrays"
+        )
     if hasattr(value, "as_tensor"):  # PyG's EdgeIndex and Index.
         value = value.as_tensor()
     if value.requires_grad:

@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -18,15 +19,19 @@ from pyg_hetero_ext import nn
 from pyg_hetero_ext.experiments import (
     Recipe,
     Task,
+    load_model,
     load_optimizer_state,
     load_task,
     make_recipe,
     models,
+    predict,
     train,
 )
 from pyg_hetero_ext.experiments.cli import main
+from pyg_hetero_ext.experiments.recipes import MODELS
 from pyg_hetero_ext.experiments.synthetic import synthetic_dblp
 from tests.helpers import Stack, assert_close, needs
+from tests.shop import BUYS, labels_of_kind, shop, shop_task
 
 METADATA = (["a", "type"], [("a", "v1.0", "type")])
 
@@ -164,6 +169,105 @@ def test_a_bad_file_is_named_and_left_alone(tmp_path, damage):
     assert path.read_bytes() == bad.get(damage, good)
 
 
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda t: t.data["customer"].x[7].add_(0.001), "other nodes, features or edges"),
+        (lambda t: t.data[BUYS].edge_index[1, :6].zero_(), "other nodes, features or edges"),
+        (lambda t: t.data["customer"].y[:1].fill_(1), "other labels or masks"),
+        (lambda t: t.data["customer"].update({"test_mask": torch.arange(300) < 9}), "or masks"),
+        (lambda t: setattr(t, "target", "product"), "target='customer'"),
+        (lambda t: setattr(t, "split", (24, 6, 70)), "split=None"),
+        (lambda t: setattr(t, "label_kind", "real"), "label_kind='single'"),
+    ],
+)
+def test_another_graph_or_target_does_not_resume(tmp_path, change, message):
+    task, path = shop_task(), tmp_path / "run.pt"
+    task.data["product"].y = torch.arange(30) % 3
+    train(make_recipe("gat", task), epochs=1, checkpoint=path)
+    before = path.read_bytes()
+    change(task)
+    with pytest.raises(ValueError, match=f"belongs to another run, with .*{message}"):
+        train(make_recipe("gat", task), epochs=2, checkpoint=path)
+    assert path.read_bytes() == before
+
+
+def test_a_renamed_graph_with_a_drawn_split_and_real_labels_resumes(tmp_path):
+    task, path = shop_task(split=(24, 6, 70)), tmp_path / "run.pt"
+    task.data["customer"].y = labels_of_kind("real")
+    train(make_recipe("sage", task), 3, 2, checkpoint=path)
+    renamed = make_recipe("sage", replace(task, name="other"))
+    assert_same_run(train(renamed, 3, 4, checkpoint=path), train(renamed, 3, 4))
+
+
+def test_a_file_without_the_later_settings_resumes_only_its_own_run(tmp_path):
+    path = tmp_path / "run.pt"
+    train(recipe(), epochs=2, checkpoint=path)
+    saved = torch.load(path, weights_only=True)
+    first_keys = ("dataset", "model", "options", "seed", "sampling")
+    torch.save({**saved, "settings": {key: saved["settings"][key] for key in first_keys}}, path)
+    assert saved["state"]["model"].keys() == {
+        *(f"conv.{key}" for key in recipe().build().conv.state_dict()),
+        *("head.weight", "head.bias"),
+    }
+    with pytest.raises(ValueError, match="another run, with split=None"):
+        train(make_recipe("han", replace(recipe().task, split=(24, 6, 70))), checkpoint=path)
+    with pytest.raises(ValueError, match="weights do not fit"):
+        train(make_recipe("han", replace(shop_task(), name="synthetic")), checkpoint=path)
+    assert_same_run(train(recipe(), epochs=3, checkpoint=path), train(recipe(), epochs=3))
+
+
+@pytest.mark.parametrize("fault", ["loss", "last step"])
+def test_a_run_that_turns_nan_keeps_its_last_good_checkpoint(tmp_path, fault):
+    good, path, steps = make_recipe("gat", shop_task(split=(8, 0, 2))), tmp_path / "run.pt", []
+
+    def spoil(model, _, out):
+        steps.append(model.training)
+        if sum(steps) == 3 and fault == "loss":
+            return out * torch.nan
+        if sum(steps) == 3:
+            out.register_hook(lambda grad: grad * torch.nan)
+
+    def build():
+        model = good.build()
+        model.register_forward_hook(spoil)
+        return model
+
+    with pytest.raises(FloatingPointError, match=r"in epoch 3\. .*run\.pt still holds epoch 2"):
+        train(replace(good, build=build), epochs=5, checkpoint=path)
+    assert_same_run(train(good, epochs=4, checkpoint=path), train(good, epochs=4))
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "kind"),
+    [
+        *[(name, {}, "single") for name in MODELS],
+        ("rgcn", {"norm": "sym", "num_layers": 2}, "multi"),
+        ("sage", {"num_layers": 1}, "real"),
+    ],
+)
+def test_a_loaded_model_predicts_as_the_trained_one(tmp_path, name, options, kind):
+    task, path = shop_task(), tmp_path / "run.pt"
+    task.data["customer"].y = labels_of_kind(kind)
+    result = train(make_recipe(name, task, **options), 1, 3, checkpoint=path, predict=True)
+    model, loaded = load_model(path, Task("shop", task.data, "customer"))
+    assert not model.training
+    torch.testing.assert_close(predict(model, loaded), result.predictions, rtol=0, atol=0)
+
+
+def test_a_model_is_loaded_for_another_graph_only_on_request(tmp_path):
+    path, grown = tmp_path / "run.pt", shop(customers=330)
+    train(make_recipe("sage", shop_task()), epochs=40, checkpoint=path)
+    with pytest.raises(ValueError, match="other nodes, features or edges"):
+        load_model(path, shop_task(grown))
+    found = predict(*load_model(path, shop_task(grown), same_graph=False)).labels
+    assert (found == grown["customer"].y)[300:].float().mean() > 0.8
+    with pytest.raises(ValueError, match="weights do not fit"):
+        load_model(path, shop_task(shop(products=33)), same_graph=False)
+    with pytest.raises(FileNotFoundError, match="There is no checkpoint"):
+        load_model(tmp_path / "absent.pt", shop_task())
+
+
 def no_space(*_):
     raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -253,6 +357,12 @@ def test_a_file_of_format_1_resumes_to_the_same_result(tmp_path):
     assert torch.load(path, weights_only=True)["format"] == 2
     resumed = train(backwards_recipe(), checkpoint=path, progress=False)
     assert_continues_as_its_release_did(resumed.history["loss"][3:])
+
+
+def test_a_model_is_loaded_from_format_1():
+    model, _ = load_model(FORMAT_1, backwards_recipe())
+    best = torch.load(FORMAT_1, weights_only=True)["state"]["best"]
+    torch.testing.assert_close(model.state_dict(), best, rtol=0, atol=0)
 
 
 def test_resuming_survives_a_change_in_the_order_of_parameters(tmp_path):

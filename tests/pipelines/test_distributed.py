@@ -1,5 +1,6 @@
 """Two ranks on this machine's loopback."""
 
+import csv
 import json
 import os
 import shlex
@@ -22,6 +23,7 @@ from pyg_hetero_ext.experiments.training import batch_loss
 from tests.helpers import METADATA, assert_close, hetero_graph, needs
 from tests.nn.test_han_conv import as_data
 from tests.nn.test_to_hetero import Net
+from tests.shop import labels_of_kind, shop
 from tests.training.harness import Run, assert_same_training, graph_for
 from tests.training.test_loops import sgd
 
@@ -135,6 +137,27 @@ def test_torchrun_trains(workers):
     output = subprocess.check_output(command, env=os.environ | LOOPBACK, text=True, timeout=90)
     assert output.count("test accuracy") == 1
     assert json.loads(output.splitlines()[-1])["test_accuracy"] > 0.85
+
+
+@needs("pyg_lib")
+def test_torchrun_scores_and_predicts_every_node_of_a_users_graph(tmp_path):
+    data, graph, file = shop(), tmp_path / "shop.pt", tmp_path / "out.csv"
+    data["customer"].y = y = labels_of_kind("real")
+    # One layer does not reach the makers, so their embeddings get no gradient.
+    data["maker", "makes", "product"].edge_index = torch.arange(30).repeat(2, 1)
+    torch.save(data, graph)
+    options = "--target customer --num-layers 1 --batch-size 47 --epochs 8 --device cpu --json"
+    command = [*torchrun(), "--nproc-per-node=2", "-m", "pyg_hetero_ext", *options.split()]
+    command += ["--data", graph, "--predictions", file, "--num-neighbors", "4"]
+    output = subprocess.check_output(command, env=os.environ | LOOPBACK, text=True, timeout=90)
+    result, rows = json.loads(output.splitlines()[-1]), list(csv.DictReader(file.open()))
+    predicted = torch.tensor([float(row["prediction"]) for row in rows])
+    tested = torch.tensor([row["split"] == "test" for row in rows])
+    assert result["test_rmse"] == pytest.approx(
+        float((predicted - y)[tested].square().mean() ** 0.5)
+    )
+    assert result["r2"] > 0.6
+    assert len(rows) == 300 and (predicted - 59_000).abs().max() < 30_000
 
 
 @needs("pyg_lib")
