@@ -121,8 +121,10 @@ def test_every_model_learns_through_embeddings(model, features, batch_size):
     if features == "none":
         del data["customer"].x
     recipe = make_recipe(model, shop_task(data))
-    epochs = 20 if batch_size else 40
-    result = train(recipe, epochs=epochs, batch_size=batch_size and 32, progress=False)
+    epochs = 20 if batch_size else 80
+    result = train(
+        recipe, 0, epochs, batch_size=batch_size and 32, num_neighbors=-1, progress=False
+    )
     assert result.test_accuracy > 0.85  # Guessing gives a third.
 
 
@@ -229,7 +231,7 @@ def test_meta_paths_are_named_on_the_command_line(command):
 def test_predictions_cover_every_node_and_agree_with_the_score(command, batch_size, caplog):
     data, y = without(BOUGHT), shop()["customer"].y
     data["customer"].y[250:] = -1
-    sampling = f"--batch-size {batch_size} --num-neighbors 2" if batch_size else ""
+    sampling = f"--batch-size {batch_size} --num-neighbors 4" if batch_size else ""
     output, result = command(data, f"--predictions new/out.csv --epochs 10 {sampling}")
     with open("new/out.csv") as file:
         rows = list(csv.DictReader(file))

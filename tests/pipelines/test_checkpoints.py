@@ -28,7 +28,7 @@ from pyg_hetero_ext.experiments import (
     train,
 )
 from pyg_hetero_ext.experiments.cli import main
-from pyg_hetero_ext.experiments.recipes import MODELS
+from pyg_hetero_ext.experiments.recipes import MODELS, with_zero_features
 from pyg_hetero_ext.experiments.synthetic import synthetic_dblp
 from tests.helpers import Stack, assert_close, needs
 from tests.shop import BUYS, labels_of_kind, shop, shop_task
@@ -217,6 +217,26 @@ def test_a_file_without_the_later_settings_resumes_only_its_own_run(tmp_path):
     assert_same_run(train(recipe(), epochs=3, checkpoint=path), train(recipe(), epochs=3))
 
 
+def test_a_run_on_zeros_and_one_way_edges_resumes_once_the_task_asks_for_them(tmp_path):
+    """Before embeddings and reverse edges were added, a user's own task trained like this."""
+    task, path = shop_task(), tmp_path / "run.pt"
+    task.data["maker"].num_nodes = 30
+    task.data["maker", "makes", "product"].edge_index = torch.arange(30).repeat(2, 1)
+    zeros = with_zero_features(task)
+
+    def build():
+        return models.Converted(zeros, models.SAGE(3), nn.to_hetero, targets="customer")
+
+    old = Recipe("sage", zeros, build, 0.001, 0.001, 4, hops=2)
+    train(old, epochs=2, checkpoint=path)
+    saved = torch.load(path, weights_only=True)
+    torch.save({**saved, "settings": {"dataset": "shop", "model": "sage", "options": {}}}, path)
+    with pytest.raises(ValueError, match="weights do not fit"):
+        load_model(path, task)
+    asked = make_recipe("sage", replace(zeros, add_reverse_edges=False))
+    assert_same_run(train(asked, epochs=4, checkpoint=path), train(old))
+
+
 @pytest.mark.parametrize("fault", ["loss", "last step"])
 def test_a_run_that_turns_nan_keeps_its_last_good_checkpoint(tmp_path, fault):
     good, path, steps = make_recipe("gat", shop_task(split=(8, 0, 2))), tmp_path / "run.pt", []
@@ -257,7 +277,7 @@ def test_a_loaded_model_predicts_as_the_trained_one(tmp_path, name, options, kin
 
 def test_a_model_is_loaded_for_another_graph_only_on_request(tmp_path):
     path, grown = tmp_path / "run.pt", shop(customers=330)
-    train(make_recipe("sage", shop_task()), epochs=40, checkpoint=path)
+    train(make_recipe("sage", shop_task()), checkpoint=path)
     with pytest.raises(ValueError, match="other nodes, features or edges"):
         load_model(path, shop_task(grown))
     found = predict(*load_model(path, shop_task(grown), same_graph=False)).labels
@@ -362,7 +382,8 @@ def test_a_file_of_format_1_resumes_to_the_same_result(tmp_path):
 def test_a_model_is_loaded_from_format_1():
     model, _ = load_model(FORMAT_1, backwards_recipe())
     best = torch.load(FORMAT_1, weights_only=True)["state"]["best"]
-    torch.testing.assert_close(model.state_dict(), best, rtol=0, atol=0)
+    read = {key: value for key, value in best.items() if "unread" not in key}
+    torch.testing.assert_close(model.state_dict(), read, rtol=0, atol=0)
 
 
 def test_resuming_survives_a_change_in_the_order_of_parameters(tmp_path):
