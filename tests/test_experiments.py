@@ -55,6 +55,7 @@ def first_batch(recipe, seeds, fanout, num_workers=0):
     [
         *[(name, {}) for name in ("rgcn", "gat", "sage", "hgt")],
         ("rgcn", {"norm": "sym"}),
+        ("rgcn-diagonal", {"num_layers": 4}),
         *[(name, {"num_layers": n}) for name, n in (("rgcn", 2), ("sage", 3), ("hgt", 1))],
     ],
 )
@@ -155,7 +156,7 @@ def test_a_failed_download_says_which_files_go_where(monkeypatch, tmp_path):
         ("--device gpu", "--device gpu cannot be used"),
         ("--model han --norm sym", "only to the model 'rgcn'"),
         ("--root somewhere", "--root needs a --dataset"),
-        ("--model gat --num-layers 2", "only to the model 'rgcn' or 'sage' or 'hgt', not to 'gat'"),
+        ("--model gat --num-layers 2", "'sage' or 'hgt', not to 'gat'"),
         ("--num-layers 0", "num_layers must be positive, got 0"),
         ("--split 80/20", "three proportions .* got 80.0/20.0"),
         ("--split 0/1/1", "the first above 0"),

@@ -63,7 +63,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--runs", type=int, default=1, metavar="N", help="train with N seeds, from --seed up")
     add("--epochs", type=int, metavar="N", help="default: the model's own number")
     add("--device", metavar="D", help="default: cuda if there is one, else cpu")
-    add("--num-layers", type=int, metavar="N", help="for rgcn, sage and hgt")
+    add("--num-layers", type=int, metavar="N", help="for the R-GCNs, sage and hgt")
     add("--norm", choices=["sym", "node"], help="for rgcn, in place of the mean")
     add("--num-bases", type=int, metavar="N", help="for rgcn")
     add("--num-blocks", type=int, metavar="N", help="for rgcn")

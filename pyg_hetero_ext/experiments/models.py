@@ -95,6 +95,55 @@ class RGCN(Module):
         return self.head(F.dropout(x[self.target], self.dropout, self.training))
 
 
+class DiagonalRGCN(Module):
+    """Residual R-GCN layers with diagonal weights and no activation, then a linear head.
+
+    ``dropout`` hides all of a node's features at once. The head reads rows of length ``radius``.
+    """
+
+    def __init__(
+        self,
+        task: Task,
+        channels: int = 32,
+        num_layers: int = 6,
+        dropout: float = 0.9,
+        radius: float = 6.0,
+    ) -> None:
+        super().__init__()
+        metadata = task.data.metadata()
+        self.target, self.dropout, self.radius = task.target, dropout, radius
+        self.encoder = _encoder(task, task.data, channels)
+        self.convs = ModuleList(
+            HeteroRGCNConv(
+                channels,
+                channels,
+                metadata,
+                num_blocks=channels,
+                root_weight=False,
+                bias=False,
+                targets=targets,
+            )
+            for targets in layer_targets(metadata, task.target, num_layers)
+        )
+        self.head = Linear(channels, task.num_classes)
+        # Training starts from plain averages of the embeddings, and adds features as they help.
+        for weight in self.convs.parameters():
+            torch.nn.init.ones_(weight)
+        for weight in self.encoder.lins.parameters():
+            torch.nn.init.zeros_(weight)
+
+    def forward(self, data: HeteroData) -> Tensor:
+        features = data.collect("x", allow_empty=True)
+        x = self.encoder(features, _node_ids(data))
+        for kind in features:
+            kept = F.dropout(x[kind].new_ones(len(x[kind]), 1), self.dropout, self.training)
+            x[kind] = x[kind] * kept
+        for conv, edges in zip(self.convs, _edges_by_layer(data, len(self.convs))):
+            x = {kind: h + x[kind][: len(h)] for kind, h in conv(x, edges).items()}
+        # With the usual eps, rows that start at zero would get a gradient that stalls Adam.
+        return self.head(self.radius * F.normalize(x[self.target], eps=1.0))
+
+
 class HGT(Module):
     """A ``NodeEncoder``, HGT layers and a linear head, with a layer norm and dropout between."""
 

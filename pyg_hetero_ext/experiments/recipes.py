@@ -54,8 +54,8 @@ def with_zero_features(task: Task) -> Task:
 def make_recipe(name: str, task: Task, **options: Any) -> Recipe:
     """Checks the task, and prepares a copy of it for the model ``name``.
 
-    ``options`` are ``num_layers`` for ``"rgcn"``, ``"sage"`` and ``"hgt"``, and those of the
-    layers of ``"rgcn"``: ``norm``, ``num_bases``, ``num_blocks``.
+    ``options`` are ``num_layers`` for the models that may have several, and those of the layers of
+    ``"rgcn"``: ``norm``, ``num_bases``, ``num_blocks``.
     """
     if name not in MODELS:
         raise ValueError(f"name must be one of {MODELS}, got {name!r}")
@@ -86,6 +86,13 @@ def _rgcn(task: Task, num_layers: int = 3, **options: Any) -> Recipe:
         return models.RGCN(task, num_layers=num_layers, **options)
 
     return Recipe("rgcn", task, build, 0.005, 0.001, 100, hops=num_layers)
+
+
+def _diagonal_rgcn(task: Task, num_layers: int = 6) -> Recipe:
+    def build() -> Module:
+        return models.DiagonalRGCN(task, num_layers=num_layers)
+
+    return Recipe("rgcn-diagonal", task, build, 0.01, 5e-4, 75, hops=num_layers)
 
 
 def _entity_rgcn(task: Task, num_layers: int = 2, **options: Any) -> Recipe:
@@ -152,6 +159,7 @@ def _han_metapaths(task: Task) -> Recipe:
 
 _RECIPES: dict[str, Callable[..., Recipe]] = {
     "rgcn": _rgcn,
+    "rgcn-diagonal": _diagonal_rgcn,
     "han": _han,
     "han-metapaths": _han_metapaths,
     "gat": _gat,
