@@ -41,9 +41,13 @@ def non_zeros(kit: ModuleType, name: str, x: Tensor, dtype: torch.dtype) -> Csr 
         return None
     else:
         sample = x[:: max(x.size(0) // _SAMPLE_ROWS, 1)]
-        if sample.count_nonzero() > sample.numel() * policy.max_density:
+        share, most = int(sample.count_nonzero()) / sample.numel(), min(1.5 * policy.max_density, 1)
+        if share > policy.max_density:
             return None
-        found = kit.compress(x.contiguous(), min(1.5 * policy.max_density, 1))
+        # The scan reserves memory for the share that it is given, so the likely one goes first.
+        for allowed in sorted({min(2 * share + 2**-9, most), most}):
+            if found := kit.compress(x.contiguous(), allowed):
+                break
     if found is not None and found.value is not None:
         found.value = found.value.to(dtype).contiguous()
     return found

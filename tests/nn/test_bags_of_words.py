@@ -7,6 +7,8 @@ from torch_geometric import nn as pyg
 from torch_geometric.data import HeteroData
 
 from pyg_hetero_ext import nn
+from pyg_hetero_ext.graph.features import non_zeros
+from pyg_hetero_ext.kernels import numba_kernels
 from tests.helpers import Stack, assert_close, random_edges, with_grads
 from tests.training.cases import bag_of_words
 
@@ -76,3 +78,13 @@ def test_the_encoder_on_words_equals_its_linear_layer(form):
     weight, bias = encoder.parameters()
     expected = with_grads({"a": x @ weight.t() + bias}, [weight, bias])
     assert_close(results(encoder, {"a": FORMS[form](x)}), expected)
+
+
+@pytest.mark.parametrize("is_typical", [True, False])
+def test_the_scan_reserves_little_unless_its_sample_misleads(monkeypatch, is_typical):
+    x, asked, compress = (torch.rand(NODES, WORDS) < 0.02).float(), [], numba_kernels.compress
+    x[:: NODES // 32] *= is_typical  # the sampled rows
+    monkeypatch.setattr(numba_kernels, "compress", lambda *a: asked.append(a[1]) or compress(*a))
+    found = non_zeros(numba_kernels, "x", x, x.dtype)
+    assert torch.equal(torch.stack([found.rows(), found.col], 1), x.nonzero().int())
+    assert asked[0] < 0.06 and len(asked) == 2 - is_typical
