@@ -1,3 +1,3 @@
 """Fast drop-in layers for heterogeneous graphs in PyTorch Geometric."""
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
