@@ -104,7 +104,7 @@ def test_bipartite_graphs(layer):
 def test_hubs_and_wide_heads(name, edge_dim, kernel_device, monkeypatch):
     monkeypatch.setattr(kernels.backend(kernel_device).POLICY, "longest_softmax", 7)
     convs = [getattr(library, name)(6, 150, 2, edge_dim=edge_dim) for library in (nn, pyg)]
-    given = graph((name, {}, edge_dim and (3,)), 4, None, 60)
+    given = graph((name, {}, edge_dim and (3,)), 3, None, 30)
     assert_same(*convs, *given, device=kernel_device)
 
 

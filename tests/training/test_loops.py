@@ -8,6 +8,7 @@ import torch
 from torch import optim
 
 from pyg_hetero_ext import kernels, nn
+from tests.conftest import REGIMES
 from tests.training.cases import CASES
 from tests.training.harness import (
     STEPS,
@@ -133,26 +134,34 @@ LOOPS = [
 ]
 
 
-every_run = pytest.mark.parametrize(
-    ("case", "loop", "optimizer"),
+# These regimes only swap kernels, which the other loops would call in the same ways again.
+OTHER_KERNELS = ("blas", "torch")
+KERNEL_LOOPS = (accumulation, frozen_parts, changing_graphs, unseen_nan)
+RUNS = {
+    f"{case}-{loop.__name__}": (case, loop, optimizer)
+    for case in CASES
+    for loop, optimizer in LOOPS
+    if (CASES[case].typed and CASES[case].keeps_types_apart) or loop is not unseen_nan
+}
+
+
+@pytest.mark.parametrize(
+    ("regime", "case", "loop", "optimizer"),
     [
-        pytest.param(case, loop, optimizer, id=f"{case}-{loop.__name__}")
-        for case in CASES
-        for loop, optimizer in LOOPS
-        if (CASES[case].typed and CASES[case].keeps_types_apart) or loop is not unseen_nan
+        pytest.param(regime, *run, id=f"{name}-{regime}_regime")
+        for name, run in RUNS.items()
+        for regime in REGIMES
+        if regime not in OTHER_KERNELS or run[1] in KERNEL_LOOPS
     ],
+    indirect=["regime"],
 )
-
-
-@every_run
-@pytest.mark.usefixtures("regime")
-def test_training_reaches_pygs_weights(case, loop, optimizer):
+def test_training_reaches_pygs_weights(regime, case, loop, optimizer):
     assert_same_training(trained(case, nn, loop, optimizer), reference(case, loop, optimizer))
 
 
 if torch.cuda.is_available():
 
-    @every_run
+    @pytest.mark.parametrize(("case", "loop", "optimizer"), RUNS.values(), ids=list(RUNS))
     @pytest.mark.parametrize("kit", ["triton", "torch"])
     def test_cuda_training_reaches_pygs_weights(monkeypatch, kit, case, loop, optimizer):
         if kit == "torch":
