@@ -7,7 +7,6 @@ from typing import NamedTuple
 from torch_geometric.typing import WITH_SEGMM
 
 from benchmarks import graphs, layers, sampled, subclasses, zoo
-from benchmarks.report import COMPILED
 from benchmarks.steps import training_step
 
 # Title, graph, widths (none for no features) and options.
@@ -65,7 +64,7 @@ def segments_case(cuda, group, name, width):
     return Case(group, title, bind(layers.segments, load, width), names, work=work)
 
 
-def step_case(title, name, tuned=False, load=graphs.dblp, extra=(COMPILED,), group="steps"):
+def step_case(title, name, tuned=False, load=graphs.dblp, extra=(), group="steps"):
     build = bind(training_step, load, name, tuned)
     return Case(group, title, build, ["ours", "PyG", *extra], name == "han-metapaths")
 

@@ -18,27 +18,26 @@ from benchmarks.cases import (
     subclass_case,
     zoo_case,
 )
-from benchmarks.report import BLOCKS, COMPILED, DENSE, PLANS
+from benchmarks.report import BLOCKS, COMPILED, DENSE, PLANS, TARGETS
 from benchmarks.steps import han_for_dgl
 
 
 def _steps():
-    cases = []
+    cases, extra = [], (COMPILED, TARGETS)
     features = {
         "bags of words": graphs.dblp,
         "no zeros": graphs.dense_dblp,
         "width 128": partial(graphs.dense_dblp, 128),
     }
     for name, (kind, load) in product(("han", "gat", "sage"), features.items()):
-        cases.append(step_case(f"{name.upper()}, DBLP, {kind}", name, load=load))
+        cases.append(step_case(f"{name.upper()}, DBLP, {kind}", name, load=load, extra=extra))
     for name in ("han", "gat"):  # torch.compile does not take sparse tensors.
-        cases.append(step_case(f"{name.upper()}, DBLP, CSR and targets", name, True, extra=()))
-    metapaths = step_case("HAN on APA, APCPA, APTPA", "han-metapaths")
+        cases.append(step_case(f"{name.upper()}, DBLP, CSR and targets", name, True))
+    metapaths = step_case("HAN on APA, APCPA, APTPA", "han-metapaths", extra=[COMPILED])
     cases.append(metapaths._replace(for_dgl=han_for_dgl))
     many = partial(graphs.synthetic_schema, 10, 200, 1000, 1000, 64)
-    for tuned, name in product((False, True), ("sage", "gat")):
-        title = f"{name.upper()}, 200 edge types" + ", targets" * tuned
-        cases.append(step_case(title, name, tuned, many))
+    for name in ("sage", "gat"):
+        cases.append(step_case(f"{name.upper()}, 200 edge types", name, load=many, extra=[TARGETS]))
     return cases
 
 

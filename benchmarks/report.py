@@ -6,7 +6,7 @@ import sys
 from collections import defaultdict
 from pathlib import Path
 
-COMPILED = "PyG, compiled"
+COMPILED, TARGETS = "PyG, compiled", "ours, targets"
 # Contenders on mini-batches that compute only what reaches the seeds. They get their own columns.
 PLANS, BLOCKS = "ours, layer_plans", "PyG, blocks"
 READY = "ours, AddLayerPlans"  # The plans come ready, as from a loader's workers.
@@ -80,7 +80,11 @@ def _cells(row):
         cells["fastest peer, ms"] = f"{peer[0]} {_number(peer[1])}"
         cells["speed-up"] = _gain(row)
     plans, blocks = (row["figures"].get(name, {}) for name in (PLANS, BLOCKS))
-    for name, column in ((PLANS, "with plans"), (READY, "with ready plans")):
+    for name, column in (
+        (PLANS, "with plans"),
+        (READY, "with ready plans"),
+        (TARGETS, "with targets"),
+    ):
         if speedup(row, name=name):
             cells[column] = _gain(row, name)
     if COMPILED in row["figures"]:

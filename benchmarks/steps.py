@@ -8,6 +8,7 @@ from torch_geometric import nn as pyg
 
 from benchmarks.graphs import dblp
 from benchmarks.measure import Trial, parameter_shapes
+from benchmarks.report import TARGETS
 from pyg_hetero_ext import nn as ours
 from pyg_hetero_ext.experiments import models
 from pyg_hetero_ext.experiments.recipes import with_metapaths, with_zero_features
@@ -22,7 +23,9 @@ def training_step(contender, load, name, tuned, device, dtype):
     """``tuned`` gives both sides any paper features as CSR, and ours ``targets``."""
     task = _prepared(load, name == "han-metapaths")
     library = ours if contender.startswith("ours") else pyg
-    options = {"targets": task.target} if tuned and library is ours else {}
+    options = (
+        {"targets": task.target} if library is ours and (tuned or contender == TARGETS) else {}
+    )
     data, metadata = copy.copy(task.data).to(device), task.data.metadata()
     if name == "han":
         model = models.HAN(task, library.HANConv(-1, 128, metadata, 8, dropout=0.6, **options))
