@@ -28,7 +28,10 @@ def _arguments():
     parser.add_argument("--seconds", type=float, help="of timing per contender and round")
     parser.add_argument("--rounds", type=int, default=3, help="passes over the whole suite")
     parser.add_argument("--out", type=Path, help="a file for all figures, as JSON")
+    parser.add_argument("--resume", action="store_true", help="keep the figures that --out has")
     args = parser.parse_args()
+    if args.resume and not (args.out and args.out.exists()):
+        parser.error("--resume needs --out to name the file of an earlier run")
     args.suite = args.suite or args.device
     args.seconds = args.seconds or (0.15 if args.device == "cuda" else 0.4)
     args.dtypes = [torch.float32, *[torch.bfloat16] * (args.suite == "cuda")]
@@ -59,14 +62,31 @@ class Run:
             if dtype == torch.bfloat16 or not self.cases[index].captured
         }
         self.results = {"release": __version__, "machine": machine, "rows": [*self.rows.values()]}
-        self.references = {}  # by title, the first contender's results in float32
+        self.references = {}
+        if args.resume:
+            self._resume(json.loads(args.out.read_text()))
+
+    def _resume(self, saved):
+        def outline(results):
+            rows = [(row["title"], row["dtype"], [*row["figures"]]) for row in results["rows"]]
+            return results["release"], results["machine"].split(";")[:2], rows
+
+        if outline(saved) != outline(self.results):
+            sys.exit(f"{self.args.out} is of another release, machine or choice of cases")
+        self.results, self.rows = saved, dict(zip(self.rows, saved["rows"]))
 
     def _contenders(self, case):
         names = case.contenders + ["DGL"] * bool(self.args.dgl and case.for_dgl)
         return [name for name in names if name == "ours" or re.search(self.args.contenders, name)]
 
-    def tasks(self):
-        return [(*key, name) for key, row in self.rows.items() for name in row["figures"]]
+    def tasks(self, done):
+        """The contenders that have been timed ``done`` times, and have not failed."""
+        return [
+            (*key, name)
+            for key, row in self.rows.items()
+            for name, figures in row["figures"].items()
+            if len(figures.get("rounds", ())) == done and "failure" not in figures
+        ]
 
     def warm_up(self, tasks):
         """Fills Triton's and Inductor's caches in parallel, while nothing is being timed."""
@@ -80,14 +100,22 @@ class Run:
         """Whether more rounds of this contender could change a figure in the tables."""
         row = self.rows[index, dtype]
         own, peer = row["figures"][name], report.best(row, "ms")
-        return "ms" in own and not (report.is_peer(name) and own["ms"] > _CLOSE * peer[1])
+        return not (report.is_peer(name) and own["ms"] > _CLOSE * peer[1])
+
+    def _reference(self, index, name):
+        """The float32 results of the first contender that must agree with this one."""
+        case = self.cases[index]
+        key = (case.title, name in case.apart)
+        if key not in self.references:
+            first = case.apart[0] if key[1] else "ours"
+            found = self.workers.run(contend, index, torch.float32, 0, first, None)
+            self.references[key] = found[1]
+        return self.references[key]
 
     def time(self, index, dtype, name):
         case, figures = self.cases[index], self.rows[index, dtype]["figures"][name]
-        key = (case.title, name in case.apart)
-        reference, rounds = self.references.get(key), figures.get("rounds", [])
-        found, results = self.workers.run(contend, index, dtype, self.args.seconds, name, reference)
-        self.references[key] = reference or results
+        reference, rounds = self._reference(index, name), figures.get("rounds", [])
+        found, _ = self.workers.run(contend, index, dtype, self.args.seconds, name, reference)
         figures |= found
         if "ms" in found:
             if case.weigh and not rounds and name not in _NOT_WEIGHED:
@@ -104,12 +132,12 @@ class Run:
 def main():
     run = Run(_arguments())
     for is_compiled in (False, True):  # Compiling is slow, so all eager figures come first.
-        tasks = [task for task in run.tasks() if ("compiled" in task[2]) == is_compiled]
+        tasks = [task for task in run.tasks(0) if ("compiled" in task[2]) == is_compiled]
         run.warm_up(tasks)
         for task in tasks:
             run.time(*task)
-    again = [task for task in run.tasks() if run.matters(*task)]
-    for task in again * (run.args.rounds - 1):
-        run.time(*task)
+    for done in range(1, run.args.rounds):
+        for task in [task for task in run.tasks(done) if run.matters(*task)]:
+            run.time(*task)
     print(f"\n{report.tables(run.results)}")
     sys.exit(int(report.has_faults(run.results)))
