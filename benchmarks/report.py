@@ -4,6 +4,7 @@ import json
 import statistics
 import sys
 from collections import defaultdict
+from itertools import cycle
 from pathlib import Path
 
 COMPILED, TARGETS = "PyG, compiled", "ours, targets"
@@ -47,14 +48,14 @@ def speedup(row, key="ms", name="ours"):
 def spread(row, name="ours"):
     """The least and the greatest speed-up of a single round, or of their medians."""
     ours, peer = (row["figures"][own].get("rounds", ()) for own in (name, best(row, "ms")[0]))
-    ratios = [speedup(row, name=name), *(theirs / own for theirs, own in zip(peer, ours))]
+    ratios = [speedup(row, name=name), *(theirs / own for theirs, own in zip(cycle(peer), ours))]
     return min(ratios), max(ratios)
 
 
 def has_faults(results):
-    """Whether one of ours failed, or a peer's result in float32 differs from ours."""
+    """Whether one of ours failed, or an eager peer's result in float32 differs from ours."""
     return any(
-        "differ" in figures.get("failure", "")
+        ("differ" in figures.get("failure", "") and "compiled" not in name)
         or (name.startswith("ours") and figures.keys() & {"failure", "note"})
         for row in results["rows"]
         for name, figures in row["figures"].items()

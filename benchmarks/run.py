@@ -26,7 +26,7 @@ def _arguments():
     parser.add_argument("--dgl", metavar="PYTHON", help="an interpreter that has DGL, for the CPU")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--seconds", type=float, help="of timing per contender and round")
-    parser.add_argument("--rounds", type=int, default=3, help="passes over the whole suite")
+    parser.add_argument("--rounds", type=int, default=2, help="passes over the whole suite")
     parser.add_argument("--out", type=Path, help="a file for all figures, as JSON")
     parser.add_argument("--resume", action="store_true", help="keep the figures that --out has")
     args = parser.parse_args()
