@@ -28,7 +28,7 @@ benchmark: $(VENV)/.rdf
 # Installs the built wheel, then the last commit by git URL, and runs each away from the checkout.
 wheel-check: $(VENV)/.base
 	set -e; out=$$(mktemp -d); trap 'rm -rf "$$out"' EXIT; python=$(abspath $(BIN))/python; \
-	$$python -m pip wheel -q --no-deps -w "$$out" .; cd "$$out"; \
+	$$python -m pip wheel -q --no-deps -w "$$out" .; cd "$$out"; export NUMBA_CACHE_DIR="$$out/numba"; \
 	for source in "$$out"/*.whl "git+file://$(CURDIR)"; do \
 	  rm -rf site; $$python -m pip install -q --no-deps --target site "$$source"; \
 	  test -f site/pyg_hetero_ext/py.typed; \

@@ -34,6 +34,10 @@ def pytest_collection_finish():
     gc.freeze()  # Or every full collection would walk all of torch and thousands of tests.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton's bindings report what is still alive at exit.
+
+
 @pytest.fixture(autouse=True)
 def _seed():
     torch.manual_seed(0)

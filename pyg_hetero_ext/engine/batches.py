@@ -123,7 +123,7 @@ def _finished(finish: Finish, out: Tensor, x_dst: Tensor) -> list[Tensor]:
 
 def _form(term: PairTerm) -> tuple[Any, ...]:
     """What the terms of one call must have in common."""
-    parts = [None if part is None else part.bias is None for part in term[1:4]]
+    parts = [None if p is None else p.bias is None for p in (term.query, term.key, term.value)]
     edge_dim = None if term.edge is None else constant(term.edge.x.size(-1))
     options = (term.heads, term.channels, term.factor, term.dropout, term.concat, term.joint)
     return *parts, edge_dim, term.vector is None, *options
@@ -142,7 +142,8 @@ def _normalised(edge_type: Any, term: LinearTerm, dtype: torch.dtype, tape: Tape
     adjacency = read_adjacency(name, term.edge_index, term.x_src.device)
     edges.add(name, adjacency, term.x_src, term.x_dst, term.self_loops)
     weight = weight * edges.coefficients("sym", dtype, weight)
-    fields: Any = (*term[:4], "sum", weight, *term[6:])
+    fields: Any = [*term]
+    fields[4], fields[5] = "sum", weight
     return LinearTerm(*fields)
 
 

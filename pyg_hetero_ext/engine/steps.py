@@ -257,7 +257,8 @@ class PairStep(Step):
         if bias is not None:
             check_shape("bias", bias, width)
         source = self.operand(x) if of_edges else self.input("x", x, shape, weight)
-        return source, *[-1 if t is None else self.operand(t) for t in part[1:]], shape, transposed
+        places = [-1 if t is None else self.operand(t) for t in (part.weight, part.bias)]
+        return source, *places, shape, transposed
 
     def add(self, edge_type: Any, group: Hashable, term: PairTerm) -> None:
         name, x_src, x_dst = edge_argument(edge_type), term.key.x, term.query.x

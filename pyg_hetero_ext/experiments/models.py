@@ -36,26 +36,26 @@ def _node_ids(data: HeteroData) -> dict[str, Tensor] | None:
 
 
 class Features(Module):
-    """The graph's ``x_dict``, with learned embeddings for the node types that have no ``x``.
+    """The graph's ``x_dict``, with learned embeddings for the node types of ``encoder``."""
 
-    The types in ``embedded`` get them too, beside their features.
-    """
-
-    def __init__(self, task: Task, embedded: Collection[str] = (), channels: int = 64) -> None:
+    def __init__(self, encoder: NodeEncoder) -> None:
         super().__init__()
-        bare = HeteroData()
-        for kind, store in task.data.node_items():
-            if "x" not in store or kind in embedded:
-                bare[kind].num_nodes = store.num_nodes
-        self.encoder = _encoder(task, bare, channels) if bare.node_types else None
+        self.encoder = encoder
 
     def forward(self, data: HeteroData) -> dict[str, Tensor]:
-        if self.encoder is None:
-            return data.x_dict
         x = data.collect("x", allow_empty=True)
         for kind, learned in self.encoder({}, _node_ids(data)).items():
             x[kind] = torch.cat([x[kind], learned], 1) if kind in x else learned
         return x
+
+
+def _features(task: Task, embedded: Collection[str] = (), channels: int = 64) -> Features | None:
+    """Embeddings for the types without ``x`` and those in ``embedded``, if there are any."""
+    bare = HeteroData()
+    for kind, store in task.data.node_items():
+        if "x" not in store or kind in embedded:
+            bare[kind].num_nodes = store.num_nodes
+    return Features(_encoder(task, bare, channels)) if bare.node_types else None
 
 
 def _encoder(task: Task, data: HeteroData, channels: int) -> NodeEncoder:
@@ -198,10 +198,11 @@ class HAN(Module):
         super().__init__()
         self.target, self.dropout = task.target, dropout
         self.conv, self.head = conv, Linear(conv.out_channels, task.num_classes)
-        self.features = Features(task, embedded)
+        self.features = _features(task, embedded)
 
     def forward(self, data: HeteroData) -> Tensor:
-        x = {k: F.dropout(x, self.dropout, self.training) for k, x in self.features(data).items()}
+        x = self.features(data) if self.features else data.x_dict
+        x = {kind: F.dropout(h, self.dropout, self.training) for kind, h in x.items()}
         z = self.conv(x, _edges_by_layer(data, 1)[0])[self.target]
         return self.head(F.dropout(z, self.dropout, self.training))
 
@@ -209,8 +210,8 @@ class HAN(Module):
     def semantic_weights(self, data: HeteroData) -> dict[Any, float]:
         """Each edge type's weight, in evaluation mode."""
         self.eval()
-        edges = data.edge_index_dict
-        _, weights = self.conv(self.features(data), edges, return_semantic_attention_weights=True)
+        x, edges = self.features(data) if self.features else data.x_dict, data.edge_index_dict
+        _, weights = self.conv(x, edges, return_semantic_attention_weights=True)
         return dict(zip([k for k in edges if k[2] == self.target], weights[self.target].tolist()))
 
 
@@ -250,7 +251,7 @@ class Converted(Module):
     ) -> None:
         super().__init__()
         self.target, self.model = task.target, convert(model, task.data.metadata(), **options)
-        self.features = Features(task)
+        self.features = _features(task)
         self.head_name = f"head.{type_keys(task.data.node_types)[task.target]}"
 
     @property
@@ -259,7 +260,8 @@ class Converted(Module):
 
     def forward(self, data: HeteroData) -> Tensor:
         edges = getattr(data, "plans", None) or data.edge_index_dict
-        return self.model(self.features(data), edges)[self.target]
+        x = self.features(data) if self.features else data.x_dict
+        return self.model(x, edges)[self.target]
 
 
 @torch.no_grad()
